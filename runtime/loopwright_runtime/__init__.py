@@ -1,0 +1,1 @@
+"""The artifact format, and how to load an artifact and call it."""
