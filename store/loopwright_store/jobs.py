@@ -1,0 +1,176 @@
+"""Jobs, as those who ask for them see them. `queue` has the workers' side."""
+
+import hashlib
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from loopwright_store import keys
+from loopwright_store.database import Database, now
+from loopwright_store.errors import StoreError
+from loopwright_store.key import Hardware, Key, digest
+from loopwright_store.models import IS_LIVE, JobRow, KeyRow, OperatorRow, SampleRow, WinnerRow, moment
+from loopwright_store.records import LIVE_STATES, Best, Job, JobRequest, JobState, Page
+
+
+@dataclass(frozen=True, slots=True)
+class Jobs:
+    _database: Database
+
+    def submit(self, request: JobRequest) -> Job:
+        """Queue a job for an operator that has been added.
+
+        A live job with the same key, ranges and inputs is shared instead, at the larger budget and priority.
+        """
+        with self._database.write() as session:
+            return job_record(submit(session, request))
+
+    def ensure(self, request: JobRequest, retry_seconds: float) -> Job:
+        """The job to wait for after a miss. One is queued only if no other is worth waiting for or has just failed."""
+        with self._database.write() as session:
+            same_key = select(JobRow).join(KeyRow).where(keys.is_key(request.key)).order_by(JobRow.serial.desc())
+            # A job may have ended with a winner since the caller missed.
+            winners = select(WinnerRow.job_id).join(KeyRow).where(keys.is_key(request.key))
+            useful = IS_LIVE | JobRow.id.in_(winners.where(WinnerRow.replaced_at.is_(None)))
+            just_failed = (
+                (JobRow.state == "failed")
+                & (JobRow.request == _request_digest(request.key, request.ranges, _sample_digest(request)))
+                & (JobRow.finished_at > now(session) - retry_seconds)
+            )
+            row = session.scalar(same_key.where(useful).limit(1)) or session.scalar(
+                same_key.where(just_failed).limit(1)
+            )
+            return job_record(row or submit(session, request))
+
+    def get(self, job_id: str) -> Job | None:
+        with self._database.read() as session:
+            row = session.scalar(select(JobRow).where(JobRow.id == job_id))
+            return row and job_record(row)
+
+    def page(
+        self, *, state: JobState | None = None, operator: str | None = None, cursor: int | None = None, limit: int = 100
+    ) -> Page[Job]:
+        """Newest first."""
+        query = select(JobRow).order_by(JobRow.serial.desc()).limit(limit + 1)
+        if state is not None:
+            query = query.where(JobRow.state == state)
+        if operator is not None:
+            query = query.where(JobRow.operator_id == operator)
+        if cursor is not None:
+            query = query.where(JobRow.serial < cursor)
+        with self._database.read() as session:
+            rows = session.scalars(query).all()
+            return Page(tuple(map(job_record, rows[:limit])), rows[limit - 1].serial if len(rows) > limit else None)
+
+    def inputs(self, job_id: str) -> bytes | None:
+        """The job's sample inputs, as they were given."""
+        with self._database.read() as session:
+            return session.scalar(select(SampleRow.data).join(JobRow).where(JobRow.id == job_id))
+
+    def cancel(self, job_id: str) -> Job | None:
+        """End a live job at once, keeping its trials and winners. One that has ended stays as it is."""
+        with self._database.write() as session:
+            row = lock(session, job_id)
+            if row is not None and row.state in LIVE_STATES:
+                row.state = "cancelled"
+                row.finished_at = now(session)
+            return row and job_record(row)
+
+
+def lock(session: Session, job_id: str) -> JobRow | None:
+    return session.scalar(select(JobRow).where(JobRow.id == job_id).with_for_update(of=JobRow))
+
+
+def submit(session: Session, request: JobRequest) -> JobRow:
+    key = request.key
+    sample = _sample_digest(request)
+    request_digest = _request_digest(key, request.ranges, sample)
+    if row := _live_job(session, request_digest):
+        row.budget_seconds = max(row.budget_seconds, request.budget_seconds)
+        row.priority = max(row.priority, request.priority)
+        return row
+    operator = session.get(OperatorRow, key.operator)
+    if operator is None:
+        raise StoreError(f"operator {key.operator} is unknown; add it before its jobs")
+    if sample is not None and session.get(SampleRow, sample) is None:
+        session.add(SampleRow(sha256=sample, data=request.inputs))
+        session.flush()
+    row = JobRow(
+        id=secrets.token_hex(8),
+        request=request_digest,
+        operator_id=key.operator,
+        key=keys.intern(session, key),
+        chip=key.chip,
+        queue=key.isa if key.is_settled else None,
+        state="queued",
+        priority=request.priority,
+        budget_seconds=request.budget_seconds,
+        created_at=now(session),
+        ranges=dict(request.ranges),
+        sample=sample,
+        name=operator.name,
+        source=request.source,
+    )
+    session.add(row)
+    session.flush()
+    return row
+
+
+def settle(session: Session, hardware: Hardware) -> None:
+    """Give this hardware to every job whose key is open and fits it."""
+    waiting = select(JobRow).where(JobRow.state == "queued", JobRow.queue.is_(None)).order_by(JobRow.serial)
+    for row in session.scalars(waiting.with_for_update(of=JobRow)).all():
+        key = row.key.value(row.chip)
+        if not key.fits(hardware):
+            continue
+        key = key.settled_by(hardware)
+        row.key = keys.intern(session, key)
+        row.queue = key.isa
+        # The job may now equal another. Both ids have been handed out, so both run, and the other takes the sharers.
+        request_digest = _request_digest(key, row.ranges, row.sample)
+        if _live_job(session, request_digest) is None:
+            row.request = request_digest
+
+
+def job_record(row: JobRow) -> Job:
+    best = None
+    if row.best_artifact is not None and row.best_seconds is not None and row.best_schedule is not None:
+        best = Best(row.best_artifact, row.best_seconds, row.best_schedule)
+    return Job(
+        id=row.id,
+        key=row.key.value(row.chip),
+        name=row.name,
+        source=row.source,
+        state=row.state,
+        priority=row.priority,
+        budget_seconds=row.budget_seconds,
+        spent_seconds=row.spent_seconds,
+        ranges={name: (low, high) for name, (low, high) in row.ranges.items()},
+        has_inputs=row.sample is not None,
+        attempt=row.attempt,
+        worker=row.worker_id,
+        trials=row.trials,
+        best=best,
+        plain_seconds=row.plain_seconds,
+        default_seconds=row.default_seconds,
+        error=row.error,
+        created_at=moment(row.created_at),
+        started_at=None if row.started_at is None else moment(row.started_at),
+        finished_at=None if row.finished_at is None else moment(row.finished_at),
+    )
+
+
+def _live_job(session: Session, request_digest: str) -> JobRow | None:
+    return session.scalar(select(JobRow).where(JobRow.request == request_digest, IS_LIVE).with_for_update(of=JobRow))
+
+
+def _sample_digest(request: JobRequest) -> str | None:
+    return None if request.inputs is None else hashlib.sha256(request.inputs).hexdigest()
+
+
+def _request_digest(key: Key, ranges: Mapping[str, Sequence[float]], sample: str | None) -> str:
+    bounds = {name: [float(bound) for bound in pair] for name, pair in ranges.items()}
+    return digest(key.problem, key.isa, key.threads, bounds, sample)

@@ -1,0 +1,23 @@
+"""Operators, by their structural id."""
+
+from dataclasses import asdict, dataclass
+
+from loopwright_store.database import Database, now
+from loopwright_store.models import OperatorRow
+from loopwright_store.records import Operator
+
+
+@dataclass(frozen=True, slots=True)
+class Operators:
+    _database: Database
+
+    def add(self, operator: Operator) -> None:
+        """Remember an operator. If its id is known, the first text stays."""
+        with self._database.write() as session:
+            if session.get(OperatorRow, operator.id) is None:
+                session.add(OperatorRow(**asdict(operator), created_at=now(session)))
+
+    def get(self, operator_id: str) -> Operator | None:
+        with self._database.read() as session:
+            row = session.get(OperatorRow, operator_id)
+            return row and Operator(row.id, row.name, row.source, row.canonical_source)

@@ -1,0 +1,162 @@
+"""The values that go into the store and come out of it. Every schedule here is under canonical names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Final, Generic, Literal, TypeAlias, TypeVar
+
+from loopwright_store.key import Hardware, Key
+
+JobState: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Outcome: TypeAlias = Literal["measured", "wrong", "crashed", "timed_out", "refused"]
+
+LIVE_STATES: Final = ("queued", "running")
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True, slots=True)
+class Page(Generic[Item]):
+    """`next` is the `cursor` that gives the page after this one, or None on the last."""
+
+    items: tuple[Item, ...]
+    next: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    """`source` is the first text that was seen with this id."""
+
+    id: str
+    name: str
+    source: str
+    canonical_source: str
+
+
+@dataclass(frozen=True, slots=True)
+class JobRequest:
+    """`source` is the caller's own text, `inputs` the bytes of an `.npz`. Higher priorities run first."""
+
+    key: Key
+    source: str
+    budget_seconds: float
+    priority: int = 0
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    inputs: bytes | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Best:
+    """A job's best kernel: the last winner that it promoted, or else the one that it found in place."""
+
+    artifact: str
+    seconds: float
+    schedule: str
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    id: str
+    key: Key
+    name: str
+    source: str
+    state: JobState
+    priority: int
+    budget_seconds: float
+    spent_seconds: float
+    """The time under a lease, over all attempts, as of the last write."""
+    ranges: Mapping[str, tuple[float, float]]
+    has_inputs: bool
+    attempt: int
+    worker: str | None
+    trials: int
+    best: Best | None
+    plain_seconds: float | None
+    default_seconds: float | None
+    error: str | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in LIVE_STATES
+
+    @property
+    def remaining_seconds(self) -> float:
+        return max(self.budget_seconds - self.spent_seconds, 0.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    """The right to write to a job. `job` is as it was when claimed: its key is settled, with the claimant's chip."""
+
+    job: Job
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class TrialResult:
+    """Only a `measured` trial has `seconds`. `binary` is a hash of the code, by which repeats are known."""
+
+    schedule: str
+    knobs: Mapping[str, int | str]
+    outcome: Outcome
+    seconds: float | None = None
+    detail: str | None = None
+    binary: str | None = None
+    compiler_version: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.outcome == "measured") != (self.seconds is not None):
+            raise ValueError(f"a trial has a time if and only if it was measured: {self.outcome}, {self.seconds}")
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """`number` counts from 1 within the job. `elapsed_seconds` is the time that the job had spent when it ended."""
+
+    job: str
+    number: int
+    elapsed_seconds: float
+    result: TrialResult
+
+
+@dataclass(frozen=True, slots=True)
+class Challenger:
+    """A verified kernel. `artifact` is the bytes of its `.lwk`; `evidence` says, in JSON, how it was checked."""
+
+    artifact: bytes = field(repr=False)
+    compiler_version: str
+    schedule: str
+    seconds: float
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    trial: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Winner:
+    """The best kernel for a key on the chip `key.chip`. `artifact` is a SHA-256. A held winner is never replaced."""
+
+    id: int
+    key: Key
+    artifact: str
+    compiler_version: str
+    schedule: str
+    seconds: float
+    evidence: Mapping[str, Any]
+    job: str
+    trial: int | None
+    held: bool
+    created_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    id: str
+    hardware: Hardware
+    host: str
+    alive: bool
+    job: str | None
+    started_at: datetime
+    heartbeat_at: datetime

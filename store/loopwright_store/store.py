@@ -1,0 +1,58 @@
+"""The store as a whole."""
+
+from pathlib import Path
+from typing import Self
+
+from loopwright_store import schema
+from loopwright_store.artifacts import Artifacts
+from loopwright_store.database import Database
+from loopwright_store.errors import DatabaseError
+from loopwright_store.jobs import Jobs
+from loopwright_store.location import locate
+from loopwright_store.operators import Operators
+from loopwright_store.queue import Queue
+from loopwright_store.trials import Trials
+from loopwright_store.winners import Winners
+from loopwright_store.workers import Workers
+
+
+class Store:
+    """An open, migrated database. Each call is one transaction, is safe from any thread, and may raise `DatabaseError`.
+
+    `database` is a URL, or the `Path` of an SQLite file. Without it, `LOOPWRIGHT_DATABASE_URL` applies, or else the
+    file in `LOOPWRIGHT_HOME`.
+    """
+
+    def __init__(self, database: str | Path | None = None) -> None:
+        self._database = Database(locate(database))
+        try:
+            schema.migrate(self._database)
+        except BaseException:
+            self.close()
+            raise
+        self.operators = Operators(self._database)
+        self.jobs = Jobs(self._database)
+        self.queue = Queue(self._database)
+        self.trials = Trials(self._database)
+        self.winners = Winners(self._database)
+        self.artifacts = Artifacts(self._database)
+        self.workers = Workers(self._database)
+
+    @property
+    def url(self) -> str:
+        """What another process needs to open the same database."""
+        return self._database.url.render_as_string(hide_password=False)
+
+    def check(self) -> None:
+        """Raise `DatabaseError` unless the database answers, and still has this release's schema."""
+        if not schema.is_current(self._database):
+            raise DatabaseError(f"the database {self._database.url.database} was replaced; restart to migrate it")
+
+    def close(self) -> None:
+        self._database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

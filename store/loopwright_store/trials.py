@@ -1,0 +1,64 @@
+"""Trials, each saved as it ends."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import select
+
+from loopwright_store import keys, leases
+from loopwright_store.database import Database
+from loopwright_store.key import Key
+from loopwright_store.models import KeyRow, TrialRow, storable
+from loopwright_store.records import Lease, Outcome, Page, Trial, TrialResult
+
+
+@dataclass(frozen=True, slots=True)
+class Trials:
+    _database: Database
+
+    def add(self, lease: Lease, result: TrialResult) -> Trial:
+        """Save a trial under the job's next number. Raises `LeaseLostError`."""
+        with self._database.write() as session:
+            job = leases.renew(session, lease)
+            job.trials += 1
+            row = TrialRow(
+                job_id=job.id,
+                number=job.trials,
+                key_id=job.key_id,
+                chip=job.chip,
+                outcome=result.outcome,
+                seconds=result.seconds,
+                elapsed_seconds=job.spent_seconds,
+                binary_hash=result.binary,
+                compiler_version=result.compiler_version,
+                knobs=dict(result.knobs),
+                schedule=result.schedule,
+                detail=storable(result.detail),
+            )
+            session.add(row)
+            return _record(row)
+
+    def page(
+        self, job_id: str, *, outcome: Outcome | None = None, cursor: int | None = None, limit: int = 100
+    ) -> Page[Trial]:
+        """A job's trials in order. The cursor is the number of the last one seen."""
+        query = select(TrialRow).where(TrialRow.job_id == job_id, TrialRow.number > (cursor or 0))
+        if outcome is not None:
+            query = query.where(TrialRow.outcome == outcome)
+        with self._database.read() as session:
+            rows = session.scalars(query.order_by(TrialRow.number).limit(limit + 1)).all()
+            return Page(tuple(map(_record, rows[:limit])), rows[limit - 1].number if len(rows) > limit else None)
+
+    def history(self, key: Key, limit: int = 10_000) -> tuple[Trial, ...]:
+        """The latest trials of all jobs with this key, oldest first. If it names a chip, only those run there."""
+        query = select(TrialRow).join(KeyRow).where(keys.is_key(key))
+        if key.chip is not None:
+            query = query.where(TrialRow.chip == key.chip)
+        with self._database.read() as session:
+            return tuple(map(_record, session.scalars(query.order_by(TrialRow.id.desc()).limit(limit))))[::-1]
+
+
+def _record(row: TrialRow) -> Trial:
+    result = TrialResult(
+        row.schedule, row.knobs, row.outcome, row.seconds, row.detail, row.binary_hash, row.compiler_version
+    )
+    return Trial(row.job_id, row.number, row.elapsed_seconds, result)

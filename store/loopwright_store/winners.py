@@ -1,0 +1,104 @@
+"""The best kernel for each key and chip, and those that came before it."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from loopwright_store import artifacts, keys, leases
+from loopwright_store.database import Database, now
+from loopwright_store.key import Key
+from loopwright_store.models import JobRow, KeyRow, WinnerRow, moment
+from loopwright_store.records import Challenger, Lease, Winner
+
+
+@dataclass(frozen=True, slots=True)
+class Winners:
+    _database: Database
+
+    def get(self, key: Key) -> Winner | None:
+        """The winner on the key's own chip, or else the latest on another."""
+        return next(iter(self.matching(key)), None)
+
+    def matching(self, key: Key) -> tuple[Winner, ...]:
+        """The present winners of a key, or of all that an open key could become: its chip first, then the latest."""
+        query = select(WinnerRow).join(KeyRow).where(keys.could_settle(key), WinnerRow.replaced_at.is_(None))
+        with self._database.read() as session:
+            rows = sorted(session.scalars(query), key=lambda row: (row.chip != key.chip, -row.id))
+            return tuple(map(_record, rows))
+
+    def history(self, key: Key) -> tuple[Winner, ...]:
+        """Every winner that the key has had, on any chip, latest first."""
+        query = select(WinnerRow).join(KeyRow).where(keys.is_key(key)).order_by(WinnerRow.id.desc())
+        with self._database.read() as session:
+            return tuple(map(_record, session.scalars(query)))
+
+    def promote(self, lease: Lease, challenger: Challenger, *, replaces: Winner | None) -> Winner | None:
+        """Store a kernel as the winner for the job's key and chip, and as the job's best.
+
+        `replaces` is what `get` gave for the job's key, and the challenger beat. If that is no longer the winner, or
+        is or was held, the challenger is dropped, and the answer is None: `get` again. A winner of another chip keeps
+        its place there. Raises `LeaseLostError`.
+        """
+        with self._database.write() as session:
+            job = leases.renew(session, lease)
+            incumbent = present(session, job)
+            beaten = replaces if replaces is not None and replaces.key.chip == job.chip else None
+            if incumbent is not None:
+                if beaten is None or beaten.id != incumbent.id or beaten.held or incumbent.held:
+                    adopt(job, incumbent)
+                    return None
+                incumbent.replaced_at = now(session)
+                session.flush()
+            row = WinnerRow(
+                key=job.key,
+                chip=job.chip,
+                artifact=artifacts.intern(session, challenger.artifact, challenger.compiler_version),
+                seconds=challenger.seconds,
+                job_id=job.id,
+                trial=challenger.trial,
+                created_at=now(session),
+                schedule=challenger.schedule,
+                evidence=dict(challenger.evidence),
+            )
+            session.add(row)
+            session.flush()
+            adopt(job, row)
+            return _record(row)
+
+    def hold(self, winner: Winner, held: bool = True) -> bool:
+        """Keep a winner in place, or let it be challenged again. False if it has been replaced already."""
+        with self._database.write() as session:
+            row = session.get(WinnerRow, winner.id, with_for_update={"of": WinnerRow})
+            if row is None or row.replaced_at is not None:
+                return False
+            row.held = held
+            return True
+
+
+def present(session: Session, job: JobRow) -> WinnerRow | None:
+    """The winner for the job's key on the job's chip."""
+    query = select(WinnerRow).where(WinnerRow.key == job.key, WinnerRow.chip == job.chip)
+    return session.scalar(query.where(WinnerRow.replaced_at.is_(None)).with_for_update(of=WinnerRow))
+
+
+def adopt(job: JobRow, winner: WinnerRow) -> None:
+    job.best_artifact = winner.artifact_sha256
+    job.best_seconds = winner.seconds
+    job.best_schedule = winner.schedule
+
+
+def _record(row: WinnerRow) -> Winner:
+    return Winner(
+        id=row.id,
+        key=row.key.value(row.chip),
+        artifact=row.artifact_sha256,
+        compiler_version=row.artifact.compiler_version,
+        schedule=row.schedule,
+        seconds=row.seconds,
+        evidence=row.evidence,
+        job=row.job_id,
+        trial=row.trial,
+        held=row.held,
+        created_at=moment(row.created_at),
+    )

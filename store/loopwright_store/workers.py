@@ -1,0 +1,80 @@
+"""The fleet: who tunes, on what, and whether they are still there."""
+
+import secrets
+import socket
+from dataclasses import asdict, dataclass
+from typing import Final
+
+from sqlalchemy import delete, select, update
+from sqlalchemy.orm import Session
+
+from loopwright_store import jobs
+from loopwright_store.database import Database, now
+from loopwright_store.key import Hardware
+from loopwright_store.models import JobRow, WorkerRow, moment
+from loopwright_store.records import Worker
+
+SILENCE_SECONDS: Final = 20.0
+"""A worker that sends no heartbeat for this long is taken to be gone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Workers:
+    _database: Database
+
+    def register(self, hardware: Hardware, worker_id: str | None = None) -> Worker:
+        """Announce a worker, and settle the jobs that waited for one.
+
+        A parent may register for its child, which then does so again under the same id.
+        """
+        with self._database.write() as session:
+            time = now(session)
+            # Of the workers that are gone only the hardware is of use, and this one has the same.
+            session.execute(delete(WorkerRow).filter_by(**asdict(hardware)).where(WorkerRow.expires_at <= time))
+            row = WorkerRow(
+                id=worker_id or secrets.token_hex(6),
+                **asdict(hardware),
+                host=socket.gethostname(),
+                started_at=time,
+                heartbeat_at=time,
+                expires_at=time + SILENCE_SECONDS,
+            )
+            session.merge(row)
+            jobs.settle(session, hardware)
+            return _record(row, time, job=None)
+
+    def heartbeat(self, worker: Worker) -> None:
+        """Send one every few seconds while idle. A worker that was given up for gone is registered again."""
+        with self._database.write() as session:
+            known = touch(session, worker.id)
+        if not known:
+            self.register(worker.hardware, worker.id)
+
+    def retire(self, worker_id: str) -> None:
+        """Mark a worker as gone. A job that it still held can be taken over at once, which counts as a lost lease."""
+        with self._database.write() as session:
+            session.execute(update(WorkerRow).filter_by(id=worker_id).values(expires_at=0.0))
+            session.execute(update(JobRow).filter_by(state="running", worker_id=worker_id).values(expires_at=0.0))
+
+    def all(self) -> tuple[Worker, ...]:
+        """Living workers and those that are gone, oldest first."""
+        with self._database.read() as session:
+            time = now(session)
+            running = session.execute(select(JobRow.worker_id, JobRow.id).filter_by(state="running"))
+            job_of = {row.worker_id: row.id for row in running}
+            rows = session.scalars(select(WorkerRow).order_by(WorkerRow.started_at, WorkerRow.id))
+            return tuple(_record(row, time, job_of.get(row.id)) for row in rows)
+
+
+def touch(session: Session, worker_id: str) -> bool:
+    row = session.get(WorkerRow, worker_id)
+    if row is not None:
+        row.heartbeat_at = now(session)
+        row.expires_at = row.heartbeat_at + SILENCE_SECONDS
+    return row is not None
+
+
+def _record(row: WorkerRow, time: float, job: str | None) -> Worker:
+    hardware = Hardware(row.isa, row.chip, row.threads)
+    alive = row.expires_at > time
+    return Worker(row.id, hardware, row.host, alive, job, moment(row.started_at), moment(row.heartbeat_at))
