@@ -43,7 +43,9 @@ class DType:
             import ml_dtypes  # Slow to import, and most kernels never need it.
 
             return np.dtype(ml_dtypes.bfloat16)
-        return np.dtype({"bool": "b", "signed": "i", "unsigned": "u", "float": "f"}[self.kind] + str(self.bytes))
+        code = {"bool": "b", "signed": "i", "unsigned": "u", "float": "f"}[self.kind]
+        dtype: np.dtype[Any] = np.dtype(f"{code}{self.bytes}")
+        return dtype
 
 
 BOOL: Final = DType("bool", "bool", 8)

@@ -1,0 +1,138 @@
+"""`kernel.h`: the declarations and the manual that a C or C++ caller of `kernel.o` needs."""
+
+import re
+from collections.abc import Iterator
+from string import Template
+from typing import Final
+
+from loopwright_runtime.manifest import FAULT_DETAILS, Manifest, Tensor
+
+_HEADER: Final = Template("""\
+/* A Loopwright kernel. Link kernel.o; it needs no library.
+ *
+$description
+ *
+ * Tensors are row-major, dense and aligned to their element. Results overlap neither inputs nor each other.
+ *
+ * To call it:
+ *   1. Fill the slots, and allocate prepared_bytes() and workspace_bytes(), each aligned to 64 bytes.
+ *      A block of 0 bytes may be null.
+ *   2. If the sizes can vary, call shapes(): it checks them and tells every tensor's dimensions.
+ *      When every result is empty, stop here.
+ *   3. Call prepare(), which repacks the constant inputs into `prepared`.
+ *   4. Call run() as often as you like. Calls at the same time share `prepared`, but each needs its own workspace.
+ */
+#ifndef ${symbol}_H
+#define ${symbol}_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifndef LW_TYPES_1
+#define LW_TYPES_1
+
+/* One argument. f16 and bf16 hold the number's bits. */
+typedef union lw_value {
+    int64_t size;
+    const void *input;
+    void *result;
+    uint8_t boolean;
+    int8_t i8;
+    uint8_t u8;
+    int16_t i16;
+    uint16_t u16;
+    int32_t i32;
+    uint32_t u32;
+    int64_t i64;
+    uint16_t f16;
+    uint16_t bf16;
+    float f32;
+    double f64;
+} lw_value;
+
+/* Your threads. `run` must call task(closure, slot) once for each slot in [0, slots), on any threads and in any
+ * order, and return when all those calls have. With a null pool, the calling thread does all the work. */
+typedef struct lw_pool lw_pool;
+struct lw_pool {
+    void (*run)(lw_pool *pool, void (*task)(void *closure, int32_t slot), void *closure, int32_t slots);
+};
+
+#endif
+
+enum {
+    ${symbol}_SLOTS = $slots, /* The length of `arguments`, which also serves as `sizes`. */
+    ${symbol}_DIMENSIONS = $dimensions, /* The length of `dimensions`: those of every input, then of every result. */
+    ${symbol}_DETAILS = $details /* The length of `details`: after a fault, the numbers in its message. */
+};
+
+int32_t ${symbol}_shapes(const lw_value *sizes, int64_t *dimensions, int64_t *details);
+int64_t ${symbol}_prepared_bytes(const lw_value *sizes);
+int64_t ${symbol}_workspace_bytes(const lw_value *sizes);
+int32_t ${symbol}_prepare(const lw_value *arguments, void *prepared, void *workspace, lw_pool *pool);
+int32_t ${symbol}_run(const lw_value *arguments, const void *prepared, void *workspace, lw_pool *pool);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
+""")
+
+
+def c_header(manifest: Manifest) -> str:
+    """Only the symbol, a checked C identifier, becomes code. All other text stays inside one comment."""
+    tensors = (*manifest.inputs, *manifest.results)
+    return _HEADER.substitute(
+        description="\n".join(f" * {_as_comment(line)}".rstrip() for line in _describe(manifest)),
+        symbol=manifest.symbol,
+        slots=len(manifest.free_sizes) + len(manifest.scalars) + len(tensors),
+        dimensions=sum(len(tensor.shape) for tensor in tensors),
+        details=FAULT_DETAILS,
+    )
+
+
+def _describe(manifest: Manifest) -> Iterator[str]:
+    yield f"Operator:  {manifest.name}"
+    yield f"Runs on:   {manifest.isa} (needs {', '.join(manifest.features)})"
+    yield f"Threads:   up to {manifest.threads}"
+    if manifest.fixed_sizes:
+        yield "Sizes:     " + ", ".join(f"{name} = {value}" for name, value in sorted(manifest.fixed_sizes.items()))
+    yield ""
+    yield "Slots:"
+    for index, (member, meaning) in enumerate(_slots(manifest)):
+        yield f"  {f'arguments[{index}].{member}':<24}{meaning}"
+    yield ""
+    yield "Call prepare() again when any of these changes:"
+    constants = [tensor.name for tensor in manifest.inputs if tensor.constant]
+    yield "  " + (", ".join([*constants, *manifest.prepare_sizes]) or "(nothing)")
+    yield ""
+    yield "Statuses:"
+    yield "  0  success"
+    for status, fault in enumerate(manifest.faults, 1):
+        yield f"  {status}  {fault.message} (operator.op, line {fault.line}, column {fault.column})"
+
+
+def _slots(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    for size in manifest.free_sizes:
+        yield "size", size.name
+    for scalar in manifest.scalars:
+        member = "boolean" if scalar.dtype.kind == "bool" else scalar.dtype.name
+        yield member, scalar.name if scalar.default is None else f"{scalar.name} (usually {scalar.default})"
+    for tensor in manifest.inputs:
+        yield "input", declaration(tensor) + (", constant" if tensor.constant else "")
+    for tensor in manifest.results:
+        yield "result", declaration(tensor)
+
+
+def declaration(tensor: Tensor) -> str:
+    """A tensor as an operator would declare it."""
+    return f"{tensor.name}: {tensor.dtype.name}[{', '.join(map(str, tensor.shape)) or '()'}]"
+
+
+def _as_comment(text: str) -> str:
+    """Printable ASCII that cannot open or close a comment, form a trigraph or join the next line."""
+    printable = re.sub(r"[^ -\[\]-~]", lambda match: f"<U+{ord(match[0]):04X}>", text)
+    return re.sub(r"\*(?=/)|/(?=\*)|\?(?=\?)", r"\g<0> ", printable)

@@ -1,0 +1,47 @@
+"""Linking object code into this process."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, Final
+
+LIBC: Final = ctypes.CDLL(None)
+
+
+@cache
+def llvm() -> Any:
+    """`llvmlite.binding`, ready for use. It is slow to load, and reading or saving an artifact does not need it."""
+    import llvmlite.binding as binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    # Every call into LLVM holds this lock. A child forked in the middle of one would inherit it locked for ever.
+    lock = binding.ffi.lib._lock._lock
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return binding
+
+
+class Library:
+    """Object code in executable memory, unloaded when this object goes. Raises `RuntimeError` if it does not link."""
+
+    def __init__(self, object_code: bytes, exports: Iterable[str], libc_imports: Iterable[str]) -> None:
+        # A linker never forgets a library's name or tables, so each library has its own, and they go together.
+        linker = llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        builder = llvm().JITLibraryBuilder().add_object_img(object_code)
+        for name in libc_imports:
+            builder.import_symbol(name, ctypes.cast(LIBC[name], ctypes.c_void_p).value)
+        for name in exports:
+            builder.export_symbol(name)
+        self._symbols = builder.link(linker, "library")
+        # At exit, other threads may still be running the code.
+        weakref.finalize(self, _unload, self._symbols, linker).atexit = False
+
+    def address(self, name: str) -> int:
+        return int(self._symbols[name])
+
+
+def _unload(symbols: Any, linker: Any) -> None:
+    symbols.close()
+    linker.close()

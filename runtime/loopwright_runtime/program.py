@@ -1,0 +1,42 @@
+"""What a `Kernel` needs of the code behind it. Native code is one implementation; an interpreter can be another."""
+
+from collections.abc import Sequence
+from string import Template
+from typing import Protocol
+
+from loopwright_runtime.errors import OperatorError
+from loopwright_runtime.manifest import Fault
+from loopwright_runtime.memory import Array
+
+
+class SizedProgram(Protocol):
+    """A program with all its sizes settled and checked. Its methods may be called from many threads at once.
+
+    Arrays are dense, aligned, and of the right types and shapes. `scalars` holds one 8-byte slot for each scalar.
+    """
+
+    @property
+    def shapes(self) -> Sequence[tuple[int, ...]]:
+        """Those of the inputs, then of the results."""
+
+    def prepare(self, inputs: Sequence[Array | None]) -> object:
+        """Repack the constant inputs; the others may be None. What comes back is never None."""
+
+    def run(self, scalars: bytes, tensors: Sequence[Array], prepared: object | None) -> None:
+        """Compute the results, which follow the inputs in `tensors`. Without `prepared`, prepare first."""
+
+
+class Program(Protocol):
+    def with_sizes(self, sizes: Sequence[int]) -> SizedProgram:
+        """Settle the free sizes, in the manifest's order. Raises `OperatorError` if they are not allowed."""
+
+
+def fault_error(fault: Fault, details: Sequence[int] = ()) -> Exception:
+    message = _Message(fault.message).safe_substitute({str(index): value for index, value in enumerate(details)})
+    if fault.kind == "sizes":
+        return OperatorError(message, fault.line, fault.column)
+    return IndexError(f"line {fault.line}, column {fault.column}: {message}")
+
+
+class _Message(Template):
+    idpattern = "[0-9]"
