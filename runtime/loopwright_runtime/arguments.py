@@ -1,9 +1,8 @@
 """Checking and converting the values that a kernel is called with."""
 
-import math
 import numbers
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 import numpy as np
@@ -95,34 +94,20 @@ def settle_sizes(manifest: Manifest, shapes: Mapping[str, tuple[int, ...]], give
     return sizes
 
 
-def check_out(manifest: Manifest, out: object, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
-    """The arrays of `out=`, if a kernel can write its results straight into them."""
-    arrays: list[Any] = list(out) if isinstance(out, tuple | list) else [out]
-    if len(arrays) != len(shapes):
-        wanted = "one array" if len(shapes) == 1 else f"a tuple of {len(shapes)} arrays"
-        raise TypeError(f"out must be {wanted}, not {len(arrays)}")
-    for tensor, shape, array in zip(manifest.results, shapes, arrays, strict=True):
-        if not isinstance(array, np.ndarray):
-            raise TypeError(f"out for {tensor.name} must be a NumPy array, not {type(array).__name__}")
-        if array.dtype != tensor.dtype.numpy:
-            raise TypeError(f"out for {tensor.name} must be {tensor.dtype.numpy}, not {array.dtype}")
-        if array.shape != shape:
-            raise ValueError(f"out for {tensor.name} must have shape {shape}, not {array.shape}")
-        if not array.flags.writeable:
-            raise ValueError(f"out for {tensor.name} is read-only")
-        if array.flags.num & DENSE != DENSE:
-            raise ValueError(f"out for {tensor.name} must be C-contiguous and aligned; np.empty makes such an array")
-    return arrays
+def check_out(tensor: Tensor, shape: tuple[int, ...], array: object) -> None:
+    """Raise unless a kernel can write this result straight into the array."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"out for {tensor.name} must be a NumPy array, not {type(array).__name__}")
+    if array.dtype != tensor.dtype.numpy:
+        raise TypeError(f"out for {tensor.name} must be {tensor.dtype.numpy}, not {array.dtype}")
+    if array.shape != shape:
+        raise ValueError(f"out for {tensor.name} must have shape {shape}, not {array.shape}")
+    if not array.flags.writeable:
+        raise ValueError(f"out for {tensor.name} is read-only")
+    if array.flags.num & DENSE != DENSE:
+        raise ValueError(f"out for {tensor.name} must be C-contiguous and aligned; np.empty makes such an array")
 
 
-def check_no_overlap(manifest: Manifest, inputs: Sequence[Any], results: Sequence[Array]) -> None:
-    arrays = [*inputs]
-    for tensor, result in zip(manifest.results, results, strict=True):
-        for other, array in zip((*manifest.inputs, *manifest.results), arrays, strict=False):
-            if np.may_share_memory(result, array) and np.shares_memory(result, array):
-                raise ValueError(f"out for {tensor.name} overlaps {other.name}; a kernel cannot work in place")
-        arrays.append(result)
-
-
-def byte_count(shape: tuple[int, ...], tensor: Tensor) -> int:
-    return math.prod(shape) * tensor.dtype.bytes
+def check_apart(tensor: Tensor, result: Array, other: Tensor, value: Any) -> None:
+    if np.shares_memory(result, value):
+        raise ValueError(f"out for {tensor.name} overlaps {other.name}; a kernel cannot work in place")

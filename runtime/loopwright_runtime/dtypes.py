@@ -39,12 +39,12 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        kind: Any = {"bool": "b", "signed": "i", "unsigned": "u", "float": "f"}[self.kind] + str(self.bytes)
         if self.name == "bf16":
             import ml_dtypes  # Slow to import, and most kernels never need it.
 
-            return np.dtype(ml_dtypes.bfloat16)
-        code = {"bool": "b", "signed": "i", "unsigned": "u", "float": "f"}[self.kind]
-        dtype: np.dtype[Any] = np.dtype(f"{code}{self.bytes}")
+            kind = ml_dtypes.bfloat16
+        dtype: np.dtype[Any] = np.dtype(kind)
         return dtype
 
 

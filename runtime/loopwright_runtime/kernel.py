@@ -1,5 +1,6 @@
 """A kernel as Python calls it."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,14 +10,14 @@ import numpy as np
 from numpy import ndarray
 
 from loopwright_runtime import arguments, signature
-from loopwright_runtime.arguments import DENSE
+from loopwright_runtime.arguments import DENSE, WRITABLE_DENSE
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.errors import OperatorError
 from loopwright_runtime.header import declaration
 from loopwright_runtime.manifest import Manifest
-from loopwright_runtime.memory import Array, new_block, size_class, take_block
+from loopwright_runtime.memory import POINTERS, Array, new_block, size_class, take_block
 from loopwright_runtime.native import NativeProgram
-from loopwright_runtime.program import Program, SizedProgram
+from loopwright_runtime.program import Program, SizedProgram, Slots
 
 Loader: TypeAlias = Callable[[Artifact], Program]
 
@@ -116,40 +117,41 @@ class Kernel:
             named["out"], out = out, None
         form = (len(positional), *named) if named else len(positional)
         route = self._routes.get(form) or self._new_route(form, len(positional), list(named))
-        values = (*positional, *named.values(), *route.stored) if named else positional + route.stored
+        values = (*positional, *named.values()) if named else positional
 
-        tensors = []
-        facts: list[object] = []
-        for place, dtype, tensor in route.inputs:
+        slots = route.slots.copy()
+        key: tuple[Any, ...] = ()
+        held: tuple[Array, ...] = ()
+        for place, slot, dtype, tensor in route.inputs:
             array = values[place]
             if type(array) is not ndarray or array.dtype is not dtype or array.flags.num & DENSE != DENSE:
                 array = arguments.as_input(tensor, array)
-            tensors.append(array)
-            facts.append(array.shape)
+                held += (array,)
+            slots[slot] = POINTERS[id(array) >> 3]
+            key += (array.shape,)
         for place, name in route.sizes:
             size = values[place]
-            facts.append((name, size if type(size) is int else arguments.as_size(name, size)))
-        scalars = route.stored_scalars
-        for place, encode in route.scalars:
-            scalars += encode(values[place])
-        key = tuple(facts)
-        plan = self._plans.get(key) or self._new_plan(key)
+            key += (name, size if type(size) is int else arguments.as_size(name, size))
+        for place, slot, encode in route.scalars:
+            slots[slot] = encode(values[place])
+        plan = self._plans.get(key) or self._new_plan(route, key)
 
+        results: tuple[Array, ...] = ()
         if out is None:
-            results = []
             for shape, dtype, size in plan.results:
-                owner, offset, _ = take_block(size)
-                results.append(ndarray(shape, dtype, owner, offset))
+                owner, offset, address = take_block(size)
+                results += (ndarray(shape, dtype, owner, offset),)
+                slots.append(address)
         else:
-            results = arguments.check_out(self._manifest, out, [shape for shape, _, _ in plan.results])
-            arguments.check_no_overlap(self._manifest, [values[place] for place, _, _ in route.inputs], results)
+            results = tuple(out) if isinstance(out, (tuple, list)) else (out,)
+            self._add_out(slots, results, plan, route, values)
 
         if not plan.is_empty:
             prepared = None
             if self._keeps_prepared:
-                prepared = self._prepared.get(plan.prepare_sizes) or self._prepare(plan, tensors)
-            plan.program.run(scalars, tensors + results, prepared)
-        return tuple(results) if self._manifest.returns_tuple else results[0]
+                prepared = self._prepared.get(plan.prepare_sizes) or self._prepare(plan, slots)
+            plan.program.run(slots, prepared)
+        return results if self._manifest.returns_tuple else results[0]
 
     def bind(self, /, **values: Any) -> "Kernel":
         """A kernel that takes only the remaining arguments.
@@ -190,13 +192,43 @@ class Kernel:
         _remember(self._routes, form, route, _MAX_ROUTES)
         return route
 
-    def _new_plan(self, key: tuple[Any, ...]) -> _Plan:
-        inputs = self._manifest.inputs
-        shapes = {tensor.name: shape for tensor, shape in zip(inputs, key, strict=False)}
-        given = {name: arguments.as_size(name, value) for name, value in key[len(inputs) :]}
+    def _new_plan(self, route: signature.Route, key: tuple[Any, ...]) -> _Plan:
+        """A key is the shapes of the inputs passed, then the name and the value of each size passed."""
+        shapes, given = self._bound_shapes_and_sizes()
+        shapes |= {tensor.name: shape for (*_, tensor), shape in zip(route.inputs, key, strict=False)}
+        sizes = key[len(route.inputs) :]
+        given |= {name: arguments.as_size(name, value) for name, value in zip(sizes[::2], sizes[1::2], strict=True)}
         plan = self._plan(arguments.settle_sizes(self._manifest, shapes, given), shapes)
         _remember(self._plans, key, plan, _MAX_PLANS)
         return plan
+
+    def _bound_shapes_and_sizes(self) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
+        bound = self._bound
+        shapes = {tensor.name: bound[tensor.name].shape for tensor in self._manifest.inputs if tensor.name in bound}
+        return shapes, {name: bound[name] for name in signature.size_names(self._manifest) if name in bound}
+
+    def _add_out(
+        self, slots: Slots, out: tuple[Any, ...], plan: _Plan, route: signature.Route, values: tuple[Any, ...]
+    ) -> None:
+        tensors = self._manifest.results
+        if len(out) != len(tensors):
+            wanted = "one array" if len(tensors) == 1 else f"a tuple of {len(tensors)} arrays"
+            raise TypeError(f"out must be {wanted}, not {len(out)}")
+        for index, (shape, dtype, _) in enumerate(plan.results):
+            array = out[index]
+            is_plain = type(array) is ndarray and array.dtype is dtype and array.shape == shape
+            if not is_plain or array.flags.num & WRITABLE_DENSE != WRITABLE_DENSE:
+                arguments.check_out(tensors[index], shape, array)
+            start = POINTERS[id(array) >> 3]
+            end = start + array.nbytes
+            slots.append(start)
+            for place, slot, _, other in route.inputs:
+                value, address = values[place], slots[slot]
+                was_copied = type(value) is not ndarray or address != POINTERS[id(value) >> 3]
+                if was_copied or (address < end and start < address + value.nbytes):
+                    arguments.check_apart(tensors[index], array, other, value)
+            for earlier in range(index):
+                arguments.check_apart(tensors[index], array, tensors[earlier], out[earlier])
 
     def _plan(self, sizes: Mapping[str, int], shapes: Mapping[str, tuple[int, ...]]) -> _Plan:
         manifest = self._manifest
@@ -209,22 +241,21 @@ class Kernel:
                     f"{declaration(tensor)} must have shape {wanted}"
                 )
         results = tuple(
-            (shape, tensor.dtype.numpy, size_class(arguments.byte_count(shape, tensor)))
+            (shape, tensor.dtype.numpy, size_class(math.prod(shape) * tensor.dtype.bytes))
             for tensor, shape in zip(manifest.results, program.shapes[len(manifest.inputs) :], strict=True)
         )
         is_empty = not any(size for _, _, size in results)
         return _Plan(program, results, is_empty, tuple(sizes[name] for name in manifest.prepare_sizes if name in sizes))
 
-    def _prepare(self, plan: _Plan, inputs: Sequence[Array | None]) -> object:
-        prepared = plan.program.prepare(inputs)
+    def _prepare(self, plan: _Plan, slots: Slots) -> object:
+        prepared = plan.program.prepare(slots)
         _remember(self._prepared, plan.prepare_sizes, prepared, _MAX_PREPARED)
         return prepared
 
     def _prepare_early(self) -> None:
         """Check the bound values against each other, and prepare now if they settle all that preparing reads."""
-        manifest, bound = self._manifest, self._bound
-        shapes = {name: value.shape for name, value in bound.items() if isinstance(value, ndarray)}
-        given = {name: bound[name] for name in signature.size_names(manifest) if name in bound}
+        manifest = self._manifest
+        shapes, given = self._bound_shapes_and_sizes()
         known = arguments.settle_sizes(manifest, shapes, given)
         unknown = [size.name for size in manifest.free_sizes if size.name not in known]
         if not self._keeps_prepared or set(unknown) & set(manifest.prepare_sizes):
@@ -239,7 +270,7 @@ class Kernel:
                 continue
             if not plan.is_empty:
                 if plan.prepare_sizes not in self._prepared:
-                    self._prepare(plan, [bound.get(tensor.name) for tensor in manifest.inputs])
+                    self._prepare(plan, [*signature.bound_slots(manifest, self._bound), *[0] * len(plan.results)])
                 return
 
 

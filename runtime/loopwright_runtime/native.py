@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import struct
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Final
 
 from loopwright_runtime.artifact import Artifact
@@ -11,9 +12,9 @@ from loopwright_runtime.errors import ArtifactError
 from loopwright_runtime.host import require_runnable
 from loopwright_runtime.jit import Library
 from loopwright_runtime.manifest import FAULT_DETAILS
-from loopwright_runtime.memory import POINTERS, Array, new_block, size_class, take_block
+from loopwright_runtime.memory import new_block, size_class, take_block
 from loopwright_runtime.pool import shared_pool
-from loopwright_runtime.program import fault_error
+from loopwright_runtime.program import Slots, fault_error
 
 _Pointer: Final = ctypes.c_void_p
 _Step: Final = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, _Pointer, _Pointer, _Pointer)
@@ -53,38 +54,36 @@ class SizedNativeProgram:
         manifest = program.manifest
         ranks = [len(tensor.shape) for tensor in (*manifest.inputs, *manifest.results)]
         self._program = program
-        self._sizes = struct.pack(f"{len(sizes)}q", *sizes)
-        self._pack_slots = struct.Struct(f"{len(self._sizes)}s{8 * len(manifest.scalars)}s{len(ranks)}Q").pack
+        packed = struct.pack(f"{len(sizes)}q", *sizes)
+        self._pack = partial(struct.Struct(f"{len(packed)}s{'8s' * len(manifest.scalars)}{len(ranks)}Q").pack, packed)
 
         dimensions = (ctypes.c_int64 * sum(ranks))()
         details = (ctypes.c_int64 * FAULT_DETAILS)()
-        if status := program.shapes(self._sizes, dimensions, details):
+        if status := program.shapes(packed, dimensions, details):
             raise self._error(status, list(details))
         remaining = iter(dimensions)
         self.shapes = [tuple(itertools.islice(remaining, rank)) for rank in ranks]
-        self._prepared_bytes = size_class(program.prepared_bytes(self._sizes))
-        self._workspace_bytes = size_class(program.workspace_bytes(self._sizes))
+        self._prepared_bytes = size_class(program.prepared_bytes(packed))
+        self._workspace_bytes = size_class(program.workspace_bytes(packed))
 
-    def prepare(self, inputs: Sequence[Array | None]) -> object:
-        block = new_block(self._prepared_bytes)
-        pointers = [0 if array is None else POINTERS[id(array) >> 3] for array in inputs]
-        slots = self._pack_slots(self._sizes, b"", *pointers, *[0] * len(self._program.manifest.results))
+    def prepare(self, slots: Slots) -> object:
+        prepared = new_block(self._prepared_bytes)
         _held, _, workspace = take_block(self._workspace_bytes)
-        if status := self._program.prepare(slots, block[2], workspace, self._program.pool):
+        if status := self._program.prepare(self._pack(*slots), prepared[2], workspace, self._program.pool):
             raise self._error(status)
-        return block
+        return prepared
 
-    def run(self, scalars: bytes, tensors: Sequence[Array], prepared: Any) -> None:
+    def run(self, slots: Slots, prepared: Any) -> None:
         program = self._program
-        slots = self._pack_slots(self._sizes, scalars, *[POINTERS[id(array) >> 3] for array in tensors])
+        arguments = self._pack(*slots)
         workspace = None
         if self._workspace_bytes:
             _held, _, workspace = take_block(self._workspace_bytes)
         if prepared is None and self._prepared_bytes:
             prepared = take_block(self._prepared_bytes)
-            if status := program.prepare(slots, prepared[2], workspace, program.pool):
+            if status := program.prepare(arguments, prepared[2], workspace, program.pool):
                 raise self._error(status)
-        if status := program.run(slots, prepared and prepared[2], workspace, program.pool):
+        if status := program.run(arguments, prepared and prepared[2], workspace, program.pool):
             raise self._error(status)
 
     def _error(self, status: int, details: Sequence[int] = ()) -> Exception:

@@ -2,28 +2,30 @@
 
 from collections.abc import Sequence
 from string import Template
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias
 
 from loopwright_runtime.errors import OperatorError
 from loopwright_runtime.manifest import Fault
-from loopwright_runtime.memory import Array
+
+Slots: TypeAlias = list[Any]
+"""The 8 bytes of each scalar, then the address of each input and of each result."""
 
 
 class SizedProgram(Protocol):
     """A program with all its sizes settled and checked. Its methods may be called from many threads at once.
 
-    Arrays are dense, aligned, and of the right types and shapes. `scalars` holds one 8-byte slot for each scalar.
+    The caller vouches that tensors are dense, aligned, and of the right types and shapes, and keeps them alive.
     """
 
     @property
     def shapes(self) -> Sequence[tuple[int, ...]]:
         """Those of the inputs, then of the results."""
 
-    def prepare(self, inputs: Sequence[Array | None]) -> object:
-        """Repack the constant inputs; the others may be None. What comes back is never None."""
+    def prepare(self, slots: Slots) -> object:
+        """Repack the constant inputs; other slots may be empty. What comes back is never None."""
 
-    def run(self, scalars: bytes, tensors: Sequence[Array], prepared: object | None) -> None:
-        """Compute the results, which follow the inputs in `tensors`. Without `prepared`, prepare first."""
+    def run(self, slots: Slots, prepared: object | None) -> None:
+        """Compute the results. Without `prepared`, prepare first, for this call alone."""
 
 
 class Program(Protocol):

@@ -9,38 +9,49 @@ import numpy as np
 from loopwright_runtime.arguments import scalar_encoder
 from loopwright_runtime.header import declaration
 from loopwright_runtime.manifest import Manifest, Tensor
+from loopwright_runtime.program import Slots
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """Where each value is in `(*positional, *named.values(), *stored)`, for one way of writing the call."""
+    """Where the values go, for one way of writing the call. A place is an index into the arguments as passed."""
 
-    stored: tuple[object, ...]
-    inputs: tuple[tuple[int, np.dtype[Any], Tensor], ...]
+    slots: Slots
+    """Filled in for bound values and defaults."""
+    inputs: tuple[tuple[int, int, np.dtype[Any], Tensor], ...]
+    """The place and the slot of each input passed."""
+    scalars: tuple[tuple[int, int, Callable[[object], bytes]], ...]
     sizes: tuple[tuple[int, str], ...]
-    scalars: tuple[tuple[int, Callable[[object], bytes]], ...]
-    stored_scalars: bytes
-    """When the call passes no scalar, `scalars` is empty and these are the slots."""
 
 
-def route_call(manifest: Manifest, bound: Mapping[str, object], positional: int, named: Sequence[str]) -> Route:
+def route_call(manifest: Manifest, bound: Mapping[str, Any], positional: int, named: Sequence[str]) -> Route:
     """Raises `TypeError`, as Python does, for arguments that are unknown, repeated or missing."""
-    passed = name_arguments(manifest, bound, positional, named)
-    defaults = {scalar.name: scalar.default for scalar in manifest.scalars if scalar.default is not None}
-    stored = {name: value for name, value in {**defaults, **bound}.items() if name not in passed}
-    places = {name: place for place, name in enumerate([*passed, *stored])}
-    if missing := [name for name in _required(manifest) if name not in places]:
+    places = {name: place for place, name in enumerate(name_arguments(manifest, bound, positional, named))}
+    if missing := [name for name in _required(manifest) if name not in places and name not in bound]:
         raise TypeError(f"{manifest.name}() is missing {', '.join(missing)}; it takes ({describe(manifest, bound)})")
-
-    passes_scalars = any(scalar.name in passed for scalar in manifest.scalars)
-    encoders = {scalar.name: scalar_encoder(scalar) for scalar in manifest.scalars}
     return Route(
-        stored=tuple(stored.values()),
-        inputs=tuple((places[tensor.name], tensor.dtype.numpy, tensor) for tensor in manifest.inputs),
+        slots=bound_slots(manifest, bound),
+        inputs=tuple(
+            (places[tensor.name], slot, tensor.dtype.numpy, tensor)
+            for slot, tensor in enumerate(manifest.inputs, len(manifest.scalars))
+            if tensor.name in places
+        ),
+        scalars=tuple(
+            (places[scalar.name], slot, scalar_encoder(scalar))
+            for slot, scalar in enumerate(manifest.scalars)
+            if scalar.name in places
+        ),
         sizes=tuple((places[name], name) for name in size_names(manifest) if name in places),
-        scalars=tuple((places[name], encode) for name, encode in encoders.items() if passes_scalars),
-        stored_scalars=b"".join(encode(stored[name]) for name, encode in encoders.items() if not passes_scalars),
     )
+
+
+def bound_slots(manifest: Manifest, bound: Mapping[str, Any]) -> Slots:
+    """The slots of the scalars and inputs. Those with neither a bound value nor a default are zero."""
+    values = [(scalar, bound.get(scalar.name, scalar.default)) for scalar in manifest.scalars]
+    return [
+        *(b"" if value is None else scalar_encoder(scalar)(value) for scalar, value in values),
+        *(bound[tensor.name].ctypes.data if tensor.name in bound else 0 for tensor in manifest.inputs),
+    ]
 
 
 def name_arguments(manifest: Manifest, bound: Mapping[str, object], positional: int, named: Sequence[str]) -> list[str]:
