@@ -1,0 +1,184 @@
+"""Statements: the loop nests that lowering produces, and that code generation and the simulator run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Final, Literal, TypeAlias, assert_never
+
+from loopwright_compiler.ir.expr import Buffer, Const, Expr, Var
+
+LoopKind: TypeAlias = Literal["serial", "parallel", "unrolled"]
+
+Scope: TypeAlias = Literal["global", "shared", "local", "register"]
+"""`register` is for accumulators: whole vectors at constant indices, whose idle lanes may hold anything."""
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Evaluates every value, then writes them all."""
+
+    writes: tuple[Write, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    statements: tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    condition: Expr
+    then: Stmt
+    otherwise: Stmt = Block(())
+
+
+@dataclass(frozen=True, slots=True)
+class For:
+    variable: Var
+    start: Expr
+    stop: Expr
+    body: Stmt
+    kind: LoopKind = "serial"
+    reduces: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Lanes:
+    """Runs the body for `variable` in `range(count)`, all at once, in a vector of `width` lanes."""
+
+    variable: Var
+    width: int
+    count: Expr
+    body: Stmt
+
+
+@dataclass(frozen=True, slots=True)
+class Let:
+    """Names a value that lies in `range(stop)`."""
+
+    variable: Var
+    value: Expr
+    stop: Expr
+    body: Stmt
+
+
+@dataclass(frozen=True, slots=True)
+class Allocate:
+    """Row-major storage that lives as long as the body. The shape uses only the operator's sizes."""
+
+    buffer: Buffer
+    shape: tuple[Expr, ...]
+    scope: Scope
+    body: Stmt
+
+
+@dataclass(frozen=True, slots=True)
+class Produce:
+    """Marks the statements that compute a stage."""
+
+    stage: str
+    body: Stmt
+
+
+Stmt: TypeAlias = Store | Block | If | For | Lanes | Let | Allocate | Produce
+
+NOTHING: Final = Block(())
+
+
+def is_nothing(statement: Stmt) -> bool:
+    return isinstance(statement, Block) and not statement.statements
+
+
+def block(statements: Iterable[Stmt]) -> Stmt:
+    flat = [part for whole in statements for part in (whole.statements if isinstance(whole, Block) else (whole,))]
+    return flat[0] if len(flat) == 1 else Block(tuple(flat))
+
+
+def when(condition: Expr, then: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
+    if isinstance(condition, Const):
+        return then if condition.value else otherwise
+    return NOTHING if is_nothing(then) and is_nothing(otherwise) else If(condition, then, otherwise)
+
+
+def children(statement: Stmt) -> tuple[Stmt, ...]:
+    match statement:
+        case Store():
+            return ()
+        case Block(statements):
+            return statements
+        case If(_, then, otherwise):
+            return (then, otherwise)
+    return (statement.body,)
+
+
+def map_children(statement: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    match statement:
+        case Store():
+            return statement
+        case Block(statements):
+            return block([change(part) for part in statements])
+        case If(condition, then, otherwise):
+            return when(condition, change(then), change(otherwise))
+    body = change(statement.body)
+    return body if is_nothing(body) else replace(statement, body=body)
+
+
+def statements(root: Stmt) -> Iterator[Stmt]:
+    """`root` and all statements inside it, in the order written."""
+    pending = [root]
+    while pending:
+        statement = pending.pop()
+        yield statement
+        pending.extend(children(statement)[::-1])
+
+
+def expressions(statement: Stmt) -> tuple[Expr, ...]:
+    """The expressions of this statement itself, without those of its children."""
+    match statement:
+        case Store(writes):
+            return tuple([expr for write in writes for expr in (*write.indices, write.value)])
+        case If(condition):
+            return (condition,)
+        case For(_, start, stop):
+            return (start, stop)
+        case Lanes(_, _, count):
+            return (count,)
+        case Let(_, value, stop):
+            return (value, stop)
+        case Allocate(_, shape):
+            return shape
+        case Block() | Produce():
+            return ()
+        case _:
+            assert_never(statement)
+
+
+def free_variables(root: Stmt) -> frozenset[Var]:
+    used: set[Var] = set()
+    bound: set[Var] = set()
+    for statement in statements(root):
+        used.update(*[expr.variables for expr in expressions(statement)])
+        if isinstance(statement, For | Lanes | Let):
+            bound.add(statement.variable)
+    return frozenset(used - bound)
+
+
+def free_buffers(root: Stmt) -> frozenset[Buffer]:
+    """The buffers that `root` reads or writes, but does not allocate."""
+    used: set[Buffer] = set()
+    allocated: set[Buffer] = set()
+    for statement in statements(root):
+        used.update(*[expr.buffers for expr in expressions(statement)])
+        if isinstance(statement, Store):
+            used.update(write.buffer for write in statement.writes)
+        elif isinstance(statement, Allocate):
+            allocated.add(statement.buffer)
+    return frozenset(used - allocated)

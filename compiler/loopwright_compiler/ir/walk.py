@@ -1,0 +1,73 @@
+"""Visiting and rewriting expressions. Each shared node is handled once."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from loopwright_compiler.ir import build
+from loopwright_compiler.ir.expr import Expr, Fold, Load, Op, Sum, Var
+
+
+def nodes(roots: Iterable[Expr]) -> Iterator[Expr]:
+    """Every distinct node under `roots`, parents first, from left to right."""
+    seen: set[Expr] = set()
+    pending = list(roots)[::-1]
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            pending.extend(node.children[::-1])
+
+
+def with_children(expr: Expr, children: Sequence[Expr]) -> Expr:
+    operands = tuple(children)
+    if operands == expr.children:
+        return expr
+    match expr:
+        case Sum(terms, offset):
+            return build.linear(zip(operands, [coefficient for _, coefficient in terms], strict=True), offset)
+        case Op("cast"):
+            return build.cast(operands[0], expr.dtype)
+        case Op("bitcast"):
+            return build.bitcast(operands[0], expr.dtype)
+        case Op(name):
+            return build.apply(name, *operands)
+        case Load(buffer):
+            return Load(buffer, operands, expr.origin)
+        case Fold(reduction, item):
+            return Fold(reduction.with_parts(operands), item)
+    raise TypeError(f"{expr} has no children")
+
+
+def rewriter(rule: Callable[[Expr], Expr], wanted: Callable[[Expr], object] = lambda _: True) -> Callable[[Expr], Expr]:
+    """A function that applies `rule` to each node after its children, and leaves alone what is not `wanted`."""
+    done: dict[Expr, Expr] = {}
+
+    def rewrite(expr: Expr) -> Expr:
+        result = done.get(expr)
+        if result is None:
+            result = done[expr] = (
+                rule(with_children(expr, [rewrite(child) for child in expr.children])) if wanted(expr) else expr
+            )
+        return result
+
+    return rewrite
+
+
+def substituter(values: Mapping[Var, Expr]) -> Callable[[Expr], Expr]:
+    """A function that replaces these variables, all at once."""
+    done: dict[Expr, Expr] = {variable: value for variable, value in values.items()}  # noqa: C416
+    replaced = frozenset(values)
+
+    def replace(expr: Expr) -> Expr:
+        result = done.get(expr)
+        if result is None:
+            if replaced.isdisjoint(expr.variables):
+                return expr
+            result = done[expr] = with_children(expr, [replace(child) for child in expr.children])
+        return result
+
+    return replace
+
+
+def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    return substituter(values)(expr)
