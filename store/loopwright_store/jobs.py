@@ -48,7 +48,7 @@ class Jobs:
     def get(self, job_id: str) -> Job | None:
         with self._database.read() as session:
             row = session.scalar(select(JobRow).where(JobRow.id == job_id))
-            return row and job_record(row)
+            return None if row is None else job_record(row)
 
     def page(
         self, *, state: JobState | None = None, operator: str | None = None, cursor: int | None = None, limit: int = 100
@@ -77,7 +77,7 @@ class Jobs:
             if row is not None and row.state in LIVE_STATES:
                 row.state = "cancelled"
                 row.finished_at = now(session)
-            return row and job_record(row)
+            return None if row is None else job_record(row)
 
 
 def lock(session: Session, job_id: str) -> JobRow | None:

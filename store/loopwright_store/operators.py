@@ -20,4 +20,4 @@ class Operators:
     def get(self, operator_id: str) -> Operator | None:
         with self._database.read() as session:
             row = session.get(OperatorRow, operator_id)
-            return row and Operator(row.id, row.name, row.source, row.canonical_source)
+            return None if row is None else Operator(row.id, row.name, row.source, row.canonical_source)

@@ -1,0 +1,128 @@
+"""What answers hold. Every schedule here is in the caller's names."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from loopwright_store import JobState, Outcome
+
+
+class Tensor(BaseModel):
+    name: str
+    dtype: str
+    rank: int
+
+
+class Remark(BaseModel):
+    line: int
+    column: int
+    detail: str
+
+
+class Operator(BaseModel):
+    id: str = Field(description="A hash of the structure. Spacing, comments and local names do not change it.")
+    name: str
+    docstring: str | None
+    source: str
+    sizes: dict[str, int | None] = Field(description="Every size, with its default if it has one.")
+    inputs: list[Tensor]
+    results: list[Tensor]
+    warnings: list[Remark]
+
+
+class Keyed(BaseModel):
+    """What identifies a kernel. Until a worker settles them, a job's target may be `cpu` and its threads null."""
+
+    operator: str
+    sizes: dict[str, int]
+    target: str
+    chip: str | None
+    threads: int | None
+    constant: list[str]
+    numerics: str
+
+
+class Best(BaseModel):
+    artifact: str = Field(description="The SHA-256 of the `.lwk` file.")
+    seconds: float
+    schedule: str
+
+
+class Job(Keyed):
+    id: str
+    name: str
+    source: str = Field(description="The text whose names the schedules use.")
+    state: JobState
+    waiting: str | None = Field(description="Why a queued job cannot start, when no worker fits it.")
+    error: str | None
+    priority: int
+    budget_seconds: float
+    spent_seconds: float
+    ranges: dict[str, list[int | float]]
+    has_inputs: bool
+    attempt: int
+    worker: str | None
+    trials: int
+    best: Best | None
+    plain_seconds: float | None
+    default_seconds: float | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+class Trial(BaseModel):
+    number: int
+    outcome: Outcome
+    seconds: float | None
+    detail: str | None
+    schedule: str
+    knobs: dict[str, int | str]
+    elapsed_seconds: float = Field(description="The time that the job had spent when the trial ended.")
+
+
+class Kernel(Keyed, Best):
+    match: Literal["exact", "compatible"] = Field(description="Whether it was tuned on the chip model that is wanted.")
+    compiler_version: str
+    evidence: dict[str, Any] = Field(description="How it was checked and timed.")
+    job: str = Field(description="The id of the job that found it.")
+    created_at: datetime
+
+
+class Miss(BaseModel):
+    job: str = Field(description="The id of the job that looks for this kernel.")
+    state: JobState
+    waiting: str | None
+    error: str | None
+
+
+class Worker(BaseModel):
+    id: str
+    target: str
+    chip: str
+    threads: int
+    host: str
+    job: str | None
+    started_at: datetime
+    heartbeat_at: datetime
+
+
+class _Page(BaseModel):
+    next: str | None = Field(description="The `cursor` for the next page; null on the last.")
+
+
+class Jobs(_Page):
+    items: list[Job]
+
+
+class Trials(_Page):
+    items: list[Trial]
+
+
+class Workers(_Page):
+    items: list[Worker]
+
+
+class Health(BaseModel):
+    status: Literal["ok"]

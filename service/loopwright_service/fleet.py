@@ -1,0 +1,62 @@
+"""What a request leaves unsaid about hardware, filled in from the workers that have registered."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from loopwright_service.problems import Refusal
+from loopwright_store import Hardware, Job, Key, Store, Winner
+
+
+@dataclass(frozen=True, slots=True)
+class Fleet:
+    living: tuple[Hardware, ...]
+    gone: tuple[Hardware, ...]
+    """The one heard from last comes first."""
+
+    @staticmethod
+    def read(store: Store) -> "Fleet":
+        workers = sorted(store.workers.all(), key=lambda worker: worker.heartbeat_at, reverse=True)
+        living = tuple(worker.hardware for worker in workers if worker.alive)
+        return Fleet(living, tuple(worker.hardware for worker in workers if not worker.alive))
+
+    def place(self, key: Key) -> Key:
+        """Settle a key by the living workers. It stays open if none is of its kind."""
+        suitable = [hardware for hardware in self.living if key.isa in (hardware.isa, hardware.family)]
+        if not suitable:
+            return key
+        isa = _only_kind("workers have registered", (hardware.isa for hardware in suitable))
+        # The fewest, so that any of them can take the job.
+        return replace(key, isa=isa, threads=key.threads or min(hardware.threads for hardware in suitable))
+
+    def choose(self, key: Key, winners: Sequence[Winner]) -> Winner | None:
+        """The winner to serve, of those that match a key. With no living worker, those that are gone decide."""
+        known = {hardware.isa for hardware in self.gone}
+        winners = [winner for winner in winners if winner.key.isa in known] or winners
+        if not winners:
+            return None
+        isa = _only_kind("kernels are stored for", (winner.key.isa for winner in winners))
+        threads = next((hardware.threads for hardware in self.gone if hardware.isa == isa), None)
+        return max(winners, key=lambda each: (each.key.threads == threads, self.is_exact(key, each), each.key.threads))
+
+    def is_exact(self, key: Key, winner: Winner) -> bool:
+        """Whether the winner was tuned on the chip that the key names, or else on one of the workers'."""
+        if key.chip is not None:
+            return winner.key.chip == key.chip
+        return any(winner.key.chip == hardware.chip for hardware in self.living or self.gone)
+
+    def obstacle(self, job: Job) -> str | None:
+        """Why a queued job cannot start, however long it waits."""
+        key = job.key
+        if job.state != "queued" or any(map(key.fits, self.living)):
+            return None
+        wanted = key.isa if key.threads is None else f"{key.isa} with {key.threads} or more threads"
+        present = sorted({f"{hardware.isa} with {hardware.threads}" for hardware in self.living})
+        return f"waiting for a worker for {wanted}; registered: {', '.join(present) or 'none'}"
+
+
+def _only_kind(subject: str, instruction_sets: Iterable[str]) -> str:
+    kinds = sorted(set(instruction_sets))
+    if len(kinds) > 1:
+        detail = f"{subject} several kinds of hardware; set target to one of {', '.join(kinds)}"
+        raise Refusal(422, detail, targets=kinds)
+    return kinds[0]

@@ -1,0 +1,104 @@
+"""What requests may hold."""
+
+import base64
+from typing import Annotated, Final, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from loopwright_runtime.target import INSTRUCTION_SETS
+from loopwright_service import limits
+from loopwright_store import DEFAULT_NUMERICS, JobState, Outcome
+
+_TARGETS: Final = ("cpu", *INSTRUCTION_SETS)
+_INT64_MAX: Final = (1 << 63) - 1
+
+
+def _ordered(bounds: list[float]) -> list[float]:
+    if bounds[0] > bounds[1]:
+        raise ValueError(f"a range is [low, high], but {bounds[0]} is above {bounds[1]}")
+    return bounds
+
+
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Size = Annotated[int, Field(ge=0, le=_INT64_MAX)]
+# Integers stay integers: a float cannot hold every bound of an i64.
+Bound = Annotated[int, Field(ge=-_INT64_MAX - 1, le=_INT64_MAX)] | float
+Range = Annotated[list[Bound], Field(min_length=2, max_length=2), AfterValidator(_ordered)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+
+class NewOperator(_Body):
+    source: str = Field(description="The operator's text.")
+
+
+class NewJob(_Body):
+    source: str | None = Field(None, description="The operator's text.")
+    operator: Name | None = Field(None, description="Instead of `source`, the id of a posted operator.")
+    sizes: dict[str, Size] = Field({}, description="Every size that has no default.")
+    target: str = Field("cpu", description="An instruction set, or `cpu` for the workers' own.", examples=[*_TARGETS])
+    chip: Name | None = Field(None, description="The chip model whose kernels are preferred; by default the workers'.")
+    threads: int | None = Field(None, ge=1, le=limits.THREADS, description="By default the workers'.")
+    constant: list[str] = Field([], description="Inputs that stay the same between calls, and may be repacked.")
+    numerics: str = DEFAULT_NUMERICS
+    budget_seconds: float = Field(limits.DEFAULT_BUDGET_SECONDS, gt=0, le=limits.BUDGET_SECONDS)
+    priority: int = Field(0, ge=-limits.PRIORITY, le=limits.PRIORITY, description="Higher runs first.")
+    ranges: dict[str, Range] = Field({}, description="The lowest and highest test value, by input.")
+    inputs: bytes | None = Field(None, description="Sample inputs to check and time on: an `.npz` file in base64.")
+
+    @field_validator("target")
+    @classmethod
+    def _known_target(cls, target: str) -> str:
+        if target not in _TARGETS:
+            raise ValueError(f"cannot tune for {target!r}; choose one of {', '.join(_TARGETS)}")
+        return target
+
+    @field_validator("numerics")
+    @classmethod
+    def _known_numerics(cls, numerics: str) -> str:
+        if numerics != DEFAULT_NUMERICS:
+            raise ValueError(f"{numerics!r} is not supported; leave it out, or give {DEFAULT_NUMERICS!r}")
+        return numerics
+
+    @field_validator("inputs", mode="before")
+    @classmethod
+    def _decoded(cls, text: object) -> bytes | None:
+        if text is None:
+            return None
+        if isinstance(text, str):
+            try:
+                # The base64 command wraps its lines.
+                return base64.b64decode(text.replace("\r", "").replace("\n", ""), validate=True)
+            except ValueError:
+                pass
+        raise ValueError("give the bytes of an .npz file as a string in base64")
+
+    @model_validator(mode="after")
+    def _one_operator(self) -> Self:
+        if (self.source is None) == (self.operator is None):
+            raise ValueError("give exactly one of source (an operator's text) and operator (a posted operator's id)")
+        return self
+
+
+class WantedKernel(NewJob):
+    """The budget, priority, ranges and inputs are for the job that a miss queues."""
+
+    wait_seconds: float = Field(0, ge=0, le=limits.WAIT_SECONDS, description="On a miss, how long to wait.")
+
+
+class _Paging(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    cursor: int | None = Field(None, ge=0, le=_INT64_MAX, description="The `next` of the page before.")
+    limit: int = Field(limits.DEFAULT_PAGE_ITEMS, ge=1, le=limits.PAGE_ITEMS)
+
+
+class JobFilter(_Paging):
+    state: JobState | None = None
+    operator: Name | None = Field(None, description="An operator's id.")
+
+
+class TrialFilter(_Paging):
+    outcome: Outcome | None = None

@@ -1,0 +1,118 @@
+"""From the store's records to answers."""
+
+from typing import Any
+
+from loopwright_compiler.language import tree
+from loopwright_service import answers, sources
+from loopwright_service.fleet import Fleet
+from loopwright_store import Job, Key, Page, Trial, Winner, Worker
+
+
+def operator(source: str) -> answers.Operator:
+    parsed = sources.parse(source)
+    return answers.Operator(
+        id=parsed.id,
+        name=parsed.name,
+        docstring=parsed.docstring and parsed.docstring.encode(errors="backslashreplace").decode(),
+        source=source,
+        sizes={parameter.size.name: parameter.default for parameter in parsed.sizes},
+        inputs=[_tensor(tensor) for tensor in parsed.inputs],
+        results=[_tensor(tensor) for tensor in parsed.results],
+        warnings=[answers.Remark(line=at.line, column=at.column, detail=detail) for at, detail in parsed.warnings],
+    )
+
+
+def job(record: Job, fleet: Fleet, source: str | None = None) -> answers.Job:
+    """`source` is the text of a caller who shares the job, and may use other names."""
+    source = source or record.source
+    best = None
+    if record.best is not None:
+        schedule = sources.in_names_of(source, record.best.schedule)
+        best = answers.Best(artifact=record.best.artifact, seconds=record.best.seconds, schedule=schedule)
+    return answers.Job(
+        **_key(record.key),
+        id=record.id,
+        name=record.name,
+        source=source,
+        state=record.state,
+        waiting=fleet.obstacle(record),
+        error=record.error,
+        priority=record.priority,
+        budget_seconds=record.budget_seconds,
+        spent_seconds=record.spent_seconds,
+        ranges={name: list(bounds) for name, bounds in record.ranges.items()},
+        has_inputs=record.has_inputs,
+        attempt=record.attempt,
+        worker=record.worker,
+        trials=record.trials,
+        best=best,
+        plain_seconds=record.plain_seconds,
+        default_seconds=record.default_seconds,
+        created_at=record.created_at,
+        started_at=record.started_at,
+        finished_at=record.finished_at,
+    )
+
+
+def trial(record: Trial, source: str) -> answers.Trial:
+    result = record.result
+    return answers.Trial(
+        number=record.number,
+        outcome=result.outcome,
+        seconds=result.seconds,
+        detail=result.detail,
+        schedule=sources.in_names_of(source, result.schedule),
+        knobs=dict(result.knobs),
+        elapsed_seconds=record.elapsed_seconds,
+    )
+
+
+def kernel(winner: Winner, source: str, exact: bool) -> answers.Kernel:
+    return answers.Kernel(
+        **_key(winner.key),
+        artifact=winner.artifact,
+        seconds=winner.seconds,
+        schedule=sources.in_names_of(source, winner.schedule),
+        match="exact" if exact else "compatible",
+        compiler_version=winner.compiler_version,
+        evidence=dict(winner.evidence),
+        job=winner.job,
+        created_at=winner.created_at,
+    )
+
+
+def miss(record: Job, fleet: Fleet) -> answers.Miss:
+    return answers.Miss(job=record.id, state=record.state, waiting=fleet.obstacle(record), error=record.error)
+
+
+def worker(record: Worker) -> answers.Worker:
+    return answers.Worker(
+        id=record.id,
+        target=record.hardware.isa,
+        chip=record.hardware.chip,
+        threads=record.hardware.threads,
+        host=record.host,
+        job=record.job,
+        started_at=record.started_at,
+        heartbeat_at=record.heartbeat_at,
+    )
+
+
+def cursor(page: Page[Any]) -> str | None:
+    return None if page.next is None else str(page.next)
+
+
+def _tensor(tensor: tree.Tensor) -> answers.Tensor:
+    return answers.Tensor(name=tensor.name, dtype=tensor.dtype.name, rank=len(tensor.shape))
+
+
+def _key(key: Key) -> dict[str, Any]:
+    return {
+        "operator": key.operator,
+        "sizes": key.sizes,
+        "target": key.isa,
+        "chip": key.chip,
+        "threads": key.threads,
+        "constant": key.constant,
+        "numerics": key.numerics,
+    }
