@@ -1,7 +1,9 @@
 """Checking and converting the values that a kernel is called with."""
 
+import math
 import numbers
 import struct
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
@@ -22,7 +24,8 @@ _FLOAT_SLOTS: Final = {"f32": struct.Struct("f4x"), "f64": struct.Struct("d")}
 def as_input(tensor: Tensor, value: object) -> Array:
     """A dense array, copied only if it must be. Element types are never converted: that would hide a cost or a loss."""
     dtype = tensor.dtype.numpy
-    array = np.asarray(value)
+    # Lists are refused unread: their element type would be a guess, and ragged ones have no shape.
+    array = np.asarray(None if isinstance(value, list | tuple) else value)
     if array.dtype != dtype:
         if isinstance(value, np.ndarray):
             raise TypeError(f"{tensor.name} must be {dtype}, not {array.dtype}; convert it with .astype('{dtype}')")
@@ -58,6 +61,8 @@ def _encode(scalar: Scalar, value: Any) -> bytes:
         kind = "a number" if dtype.is_float else "an integer" if dtype.is_integer else "True or False"
         raise TypeError(f"{scalar.name} must be {kind} ({dtype.name}), not {type(value).__name__}")
     if dtype.is_float:
+        if abs(number) > sys.float_info.max:  # `float` refuses such an integer.
+            number = math.inf if number > 0 else -math.inf
         with np.errstate(over="ignore"):
             return np.array(float(number)).astype(dtype.numpy).tobytes().ljust(8, b"\0")
     if not dtype.lowest <= int(number) <= dtype.highest:
