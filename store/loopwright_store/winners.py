@@ -64,7 +64,19 @@ class Winners:
             session.add(row)
             session.flush()
             adopt(job, row)
+            job.best_seconds = row.seconds
             return _record(row)
+
+    def withdraw(self, lease: Lease, winner: Winner) -> None:
+        """Stop serving a winner that has failed a check, held or not. Raises `LeaseLostError`."""
+        with self._database.write() as session:
+            leases.renew(session, lease)
+            row = session.get(WinnerRow, winner.id, with_for_update={"of": WinnerRow})
+            if row is None or row.replaced_at is not None:
+                return
+            row.replaced_at = now(session)
+            for job in session.scalars(select(JobRow).filter_by(key_id=row.key_id, best_artifact=row.artifact_sha256)):
+                job.best_artifact = job.best_seconds = job.best_schedule = None
 
     def hold(self, winner: Winner, held: bool = True) -> bool:
         """Keep a winner in place, or let it be challenged again. False if it has been replaced already."""
@@ -83,9 +95,11 @@ def present(session: Session, job: JobRow) -> WinnerRow | None:
 
 
 def adopt(job: JobRow, winner: WinnerRow) -> None:
-    job.best_artifact = winner.artifact_sha256
-    job.best_seconds = winner.seconds
-    job.best_schedule = winner.schedule
+    """Make a winner the job's best. If it is already, the job may have a fresher time for it."""
+    if job.best_artifact != winner.artifact_sha256:
+        job.best_artifact = winner.artifact_sha256
+        job.best_seconds = winner.seconds
+        job.best_schedule = winner.schedule
 
 
 def _record(row: WinnerRow) -> Winner:
