@@ -31,19 +31,7 @@ class Jobs:
     def ensure(self, request: JobRequest, retry_seconds: float) -> Job:
         """The job to wait for after a miss. One is queued only if no other is worth waiting for or has just failed."""
         with self._database.write() as session:
-            same_key = select(JobRow).join(KeyRow).where(keys.is_key(request.key)).order_by(JobRow.serial.desc())
-            # A job may have ended with a winner since the caller missed.
-            winners = select(WinnerRow.job_id).join(KeyRow).where(keys.is_key(request.key))
-            useful = IS_LIVE | JobRow.id.in_(winners.where(WinnerRow.replaced_at.is_(None)))
-            just_failed = (
-                (JobRow.state == "failed")
-                & (JobRow.request == _request_digest(request.key, request.ranges, _sample_digest(request)))
-                & (JobRow.finished_at > now(session) - retry_seconds)
-            )
-            row = session.scalar(same_key.where(useful).limit(1)) or session.scalar(
-                same_key.where(just_failed).limit(1)
-            )
-            return job_record(row or submit(session, request))
+            return job_record(_answering_job(session, request, retry_seconds) or submit(session, request))
 
     def get(self, job_id: str) -> Job | None:
         with self._database.read() as session:
@@ -161,6 +149,22 @@ def job_record(row: JobRow) -> Job:
         started_at=None if row.started_at is None else moment(row.started_at),
         finished_at=None if row.finished_at is None else moment(row.finished_at),
     )
+
+
+def _answering_job(session: Session, request: JobRequest, retry_seconds: float) -> JobRow | None:
+    key = request.key
+    latest = select(JobRow).join(KeyRow).order_by(JobRow.serial.desc())
+    if row := session.scalar(latest.where(keys.is_key(key), IS_LIVE).limit(1)):
+        return row
+    # Since the caller missed, a worker may have settled the job's key, and even ended it with a winner.
+    related = latest.where(keys.could_settle(key))
+    won = select(WinnerRow.job_id).join(KeyRow).where(keys.could_settle(key), WinnerRow.replaced_at.is_(None))
+    if row := session.scalar(related.where((JobRow.state == "running") | JobRow.id.in_(won)).limit(1)):
+        return row
+    # Other ranges or inputs may be just what a failed job lacked.
+    asked = _request_digest(key, request.ranges, _sample_digest(request))
+    failed = session.scalars(related.where(JobRow.state == "failed", JobRow.finished_at > now(session) - retry_seconds))
+    return next((row for row in failed.all() if _request_digest(key, row.ranges, row.sample) == asked), None)
 
 
 def _live_job(session: Session, request_digest: str) -> JobRow | None:

@@ -101,7 +101,6 @@ class JobRow(Base):
     __tablename__ = "jobs"
     __table_args__ = (
         Index("uq_jobs_live_request", "request", unique=True, sqlite_where=_LIVE, postgresql_where=_LIVE),
-        Index("ix_jobs_turn", "state", "queue", text("priority DESC"), "serial"),
         Index(None, "state", "serial"),
         Index(None, "operator_id", "serial"),
         Index(None, "key_id", "serial"),
@@ -200,6 +199,8 @@ class WorkerRow(Base):
     heartbeat_at: Mapped[float]
     expires_at: Mapped[float]
 
+
+Index("ix_jobs_turn", JobRow.state, JobRow.queue, JobRow.priority.desc(), JobRow.serial)
 
 # Spelled out in the SQL, not bound: only then can the planner see that the partial index applies.
 IS_LIVE: Final = JobRow.state.in_([literal_column(f"'{state}'") for state in LIVE_STATES])

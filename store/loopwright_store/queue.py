@@ -82,6 +82,8 @@ class Queue:
                 row.state = "succeeded" if error is None else "failed"
                 row.error = storable(error)
                 row.finished_at = row.renewed_at
+                if error is None and (winner := winners.present(session, row)):
+                    winners.adopt(row, winner)
             return job_record(row)
 
     def release(self, lease: Lease) -> Job:

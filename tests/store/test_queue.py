@@ -1,0 +1,133 @@
+import time
+from dataclasses import replace
+
+import pytest
+
+from loopwright_store import LOST_LEASE_LIMIT, JobCancelledError, LeaseLostError
+from tests.store.support import GRAVITON, HASWELL, KEY, ZEN, challenger, measured, request, start
+
+RESULT_WRITES = {
+    "trial": lambda store, lease: store.trials.add(lease, measured()),
+    "winner": lambda store, lease: store.winners.promote(lease, challenger("late"), replaces=None),
+    "report": lambda store, lease: store.queue.report(lease, default_seconds=1.0),
+}
+STATE_WRITES = {
+    "heartbeat": lambda store, lease: store.queue.heartbeat(lease),
+    "finish": lambda store, lease: store.queue.finish(lease),
+    "release": lambda store, lease: store.queue.release(lease),
+}
+WRITES = RESULT_WRITES | STATE_WRITES
+
+
+def test_jobs_are_claimed_by_priority_then_age(store):
+    old, urgent, new = (store.jobs.submit(request(size, priority=size % 2)).id for size in range(3))
+    assert [store.queue.claim(ZEN).job.id for _ in range(3)] == [urgent, old, new]
+    assert store.queue.claim(ZEN) is None
+
+
+def test_jobs_go_only_to_hardware_that_fits(store):
+    store.jobs.submit(request(key=replace(KEY, chip=ZEN.chip)))
+    assert store.queue.claim(GRAVITON) is None
+    assert store.queue.claim(replace(ZEN, threads=2)) is None
+    job = store.queue.claim(replace(HASWELL, threads=16), worker="w").job
+    assert (job.state, job.attempt, job.worker) == ("running", 1, "w")
+    assert (job.key, job.key.chip) == (KEY, HASWELL.chip)
+
+
+def test_one_given_job_can_be_claimed(store):
+    store.jobs.submit(request(1, priority=9))
+    mine = store.jobs.submit(request(2))
+    assert store.queue.claim(GRAVITON, job_id=mine.id) is None
+    assert store.queue.claim(ZEN, job_id=mine.id).job.id == mine.id
+    assert store.queue.claim(ZEN, job_id=mine.id) is None
+
+
+def test_a_job_running_elsewhere_is_shared_and_its_worker_hears_of_the_larger_budget(store):
+    lease = start(store, budget=5)
+    job, second = store.queue.submit_and_claim(request(budget=50), ZEN)
+    assert (job.id, second) == (lease.job.id, None)
+    assert store.queue.heartbeat(lease).budget_seconds == 50
+
+
+def test_finishing_records_how_the_job_ended(store):
+    lease = start(store)
+    store.queue.report(lease, plain_seconds=0.5)
+    store.queue.report(lease, default_seconds=0.1)
+    job = store.queue.finish(lease)
+    assert (job.state, job.error, job.plain_seconds, job.default_seconds) == ("succeeded", None, 0.5, 0.1)
+    assert job.created_at <= job.started_at <= job.finished_at
+
+
+def test_any_error_text_can_be_stored(store):
+    job = store.queue.finish(start(store), "é \udcff \0")
+    assert (job.state, store.jobs.get(job.id).error) == ("failed", r"é \udcff \0")
+
+
+def test_an_expired_lease_is_taken_over_with_the_budget_that_is_left(store):
+    first = start(store, budget=30, lease_seconds=0.1)
+    time.sleep(0.06)
+    store.trials.add(first, measured())
+    spent = store.jobs.get(first.job.id).spent_seconds
+    time.sleep(0.15)
+    job = store.queue.claim(ZEN).job
+    assert 0.05 < spent <= 0.1
+    assert (job.id, job.attempt, job.trials, job.remaining_seconds) == (first.job.id, 2, 1, 30 - spent)
+
+
+def test_a_heartbeat_extends_the_lease(store):
+    expired = start(store, lease_seconds=0)
+    store.queue.heartbeat(replace(expired, seconds=60))
+    assert store.queue.claim(ZEN) is None
+
+
+def test_a_pause_costs_no_more_budget_than_one_lease(store):
+    lease = start(store, lease_seconds=0.01)
+    time.sleep(0.05)
+    assert store.queue.heartbeat(lease).spent_seconds == 0.01
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("ending", ["taken over", "released", "finished"])
+def test_a_stale_attempt_writes_nothing(store, write, ending):
+    stale = start(store, lease_seconds=0)
+    match ending:
+        case "taken over":
+            store.queue.claim(ZEN)
+        case "released":
+            store.queue.release(stale)
+        case "finished":
+            store.queue.finish(stale, "gave up")
+    before = store.jobs.get(stale.job.id)
+    with pytest.raises(LeaseLostError):
+        WRITES[write](store, stale)
+    assert (store.jobs.get(before.id), store.trials.history(KEY), store.winners.get(KEY)) == (before, (), None)
+
+
+def test_cancelling_keeps_the_best_and_reaches_the_worker(store):
+    lease = start(store)
+    winner = store.winners.promote(lease, challenger("a"), replaces=None)
+    cancelled = store.jobs.cancel(lease.job.id)
+    assert (cancelled.state, cancelled.best.artifact) == ("cancelled", winner.artifact)
+    for write in STATE_WRITES.values():
+        assert write(store, lease) == cancelled
+    for write in RESULT_WRITES.values():
+        with pytest.raises(JobCancelledError):
+            write(store, lease)
+    assert store.queue.claim(ZEN) is None
+
+
+def test_a_job_that_keeps_losing_workers_fails(store):
+    job = store.jobs.submit(request())
+    for attempt in range(1, LOST_LEASE_LIMIT + 1):
+        assert store.queue.claim(ZEN, lease_seconds=0).job.attempt == attempt
+    assert store.queue.claim(ZEN) is None
+    job = store.jobs.get(job.id)
+    assert job.state == "failed"
+    assert f"{LOST_LEASE_LIMIT} workers died" in job.error
+
+
+def test_handing_a_job_back_never_counts_against_it(store):
+    store.jobs.submit(request())
+    for _ in range(LOST_LEASE_LIMIT + 1):
+        job = store.queue.release(store.queue.claim(ZEN, worker="w"))
+        assert (job.state, job.worker) == ("queued", None)
