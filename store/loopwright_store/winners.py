@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from loopwright_store import artifacts, keys, leases
@@ -68,15 +68,13 @@ class Winners:
             return _record(row)
 
     def withdraw(self, lease: Lease, winner: Winner) -> None:
-        """Stop serving a winner that has failed a check, held or not. Raises `LeaseLostError`."""
+        """Stop serving a kernel that has failed a check: held or not, and on every chip. Raises `LeaseLostError`."""
         with self._database.write() as session:
-            leases.renew(session, lease)
-            row = session.get(WinnerRow, winner.id, with_for_update={"of": WinnerRow})
-            if row is None or row.replaced_at is not None:
-                return
-            row.replaced_at = now(session)
-            for job in session.scalars(select(JobRow).filter_by(key_id=row.key_id, best_artifact=row.artifact_sha256)):
-                job.best_artifact = job.best_seconds = job.best_schedule = None
+            key_id = leases.renew(session, lease).key_id
+            wins = update(WinnerRow).filter_by(key_id=key_id, artifact_sha256=winner.artifact, replaced_at=None)
+            session.execute(wins.values(replaced_at=now(session)))
+            bests = update(JobRow).filter_by(key_id=key_id, best_artifact=winner.artifact)
+            session.execute(bests.values(best_artifact=None, best_seconds=None, best_schedule=None))
 
     def hold(self, winner: Winner, held: bool = True) -> bool:
         """Keep a winner in place, or let it be challenged again. False if it has been replaced already."""

@@ -50,6 +50,16 @@ def test_a_hold_keeps_the_winner_in_place(store):
     assert not store.winners.hold(seen_free)
 
 
+def test_a_withdrawn_kernel_is_served_on_no_chip_and_is_no_jobs_best(store):
+    wrong = win(store, "wrong", ZEN)
+    win(store, "wrong", HASWELL)
+    right = win(store, "right", replace(ZEN, chip="zen2"))
+    store.winners.hold(wrong)
+    store.winners.withdraw(start(store), wrong)
+    assert store.winners.matching(KEY) == (right,)
+    assert [job.id for job in store.jobs.page().items if job.best] == [right.job]
+
+
 def test_a_new_job_starts_with_the_winner_as_its_best(store):
     winner = win(store, "a")
     lease = start(store)
