@@ -1,16 +1,105 @@
-"""Workers as child processes of the service."""
+"""Workers as child processes of the service. Run as a module, this is one of them."""
 
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from typing import Final
 
-from loopwright_runtime.target import Target
+from loopwright_runtime.errors import Error, ServiceError
+from loopwright_runtime.target import INSTRUCTION_SETS, Target
+from loopwright_store import DatabaseError, Store
+from loopwright_workers.jobs.attempt import hardware_of
+from loopwright_workers.jobs.worker import run_worker
+from loopwright_workers.processes import describe_exit, die_with_parent, spawn
+
+_MODULE: Final = "loopwright_workers.jobs.fleet"
+_WATCH_SECONDS: Final = 1.0
+_SHUTDOWN_SECONDS: Final = 5.0
+
+_log: Final = logging.getLogger("loopwright.worker")
 
 
 @contextmanager
-def local_workers(database_url: str, target: Target, count: int) -> Iterator[None]:
+def local_workers(database_url: str | None, target: Target, count: int) -> Iterator[None]:
     """Keep `count` workers running, and replace any that dies. Their hardware is registered before the block starts.
 
     On leaving the block they hand their jobs back and exit. They also exit when this process is killed.
     """
-    raise NotImplementedError
-    yield
+    if count == 0:
+        yield
+        return
+    hardware = hardware_of(target)
+    try:
+        with Store(database_url) as store:
+            url, ids = store.url, [store.workers.register(hardware).id for _ in range(count)]
+    except DatabaseError as error:
+        raise ServiceError(str(error)) from error
+    stopping = threading.Event()
+    supervisor = threading.Thread(target=_supervise, args=(url, target, ids, stopping), name="workers", daemon=True)
+    supervisor.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        supervisor.join()
+
+
+def _supervise(url: str, target: Target, ids: list[str], stopping: threading.Event) -> None:
+    """This one thread starts them all, since a child is tied to the life of the thread that started it."""
+    processes = {worker_id: _start(url, target, worker_id) for worker_id in ids}
+    while not stopping.wait(_WATCH_SECONDS):
+        for worker_id, process in processes.items():
+            if (status := process.poll()) is not None:
+                _log.warning("worker %s %s; starting it again", worker_id, describe_exit(status))
+                _retire(url, worker_id)
+                processes[worker_id] = _start(url, target, worker_id)
+    for process in processes.values():
+        process.terminate()
+    deadline = time.monotonic() + _SHUTDOWN_SECONDS
+    for worker_id, process in processes.items():
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(max(deadline - time.monotonic(), 0))
+        process.kill()
+        if process.wait() != 0:
+            _retire(url, worker_id)
+
+
+def _start(url: str, target: Target, worker_id: str) -> subprocess.Popen[bytes]:
+    settings = json.dumps({**asdict(target), "isa": target.isa.name})
+    # The URL may hold a password, and anyone can read a command line.
+    return spawn(
+        _MODULE, [worker_id, settings, str(_log.getEffectiveLevel())], environment={"LOOPWRIGHT_DATABASE_URL": url}
+    )
+
+
+def _retire(url: str, worker_id: str) -> None:
+    """Free its job now, not when the lease runs out."""
+    try:
+        with Store(url) as store:
+            store.workers.retire(worker_id)
+    except DatabaseError as error:
+        _log.warning("%s", error)
+
+
+def _main(worker_id: str, settings: str, log_level: str) -> None:
+    die_with_parent(signal.SIGTERM)
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    _log.setLevel(int(log_level))
+    fields = json.loads(settings)
+    target = Target(**{**fields, "isa": INSTRUCTION_SETS[fields["isa"]]})
+    try:
+        run_worker(os.environ["LOOPWRIGHT_DATABASE_URL"], target, worker_id=worker_id)
+    except Error as error:
+        sys.exit(f"worker {worker_id}: {error}")
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

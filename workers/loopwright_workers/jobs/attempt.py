@@ -1,0 +1,147 @@
+"""One attempt at a job that has been claimed: the tuning loop, with the store listening."""
+
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal
+
+from loopwright_compiler import COMPILER_VERSION, translate_schedule
+from loopwright_compiler.language import canonical_source, parse_operator
+from loopwright_runtime.artifact import Artifact
+from loopwright_runtime.errors import ArtifactError, ScheduleError, TargetError
+from loopwright_runtime.host import runnable_instruction_sets
+from loopwright_runtime.target import Target
+from loopwright_store import Challenger, Hardware, JobCancelledError, Lease, Store, TrialResult, Winner
+from loopwright_workers.checking import Hints
+from loopwright_workers.outcomes import Measured
+from loopwright_workers.task import Task
+from loopwright_workers.trials.rig import Rig
+from loopwright_workers.tuning.loop import Plan, Toolchain, tune
+from loopwright_workers.tuning.report import Entry, Status, Trial
+from loopwright_workers.tuning.supply import History
+
+_HEARTBEAT_SECONDS: Final = 0.5
+_HISTORY_TRIALS: Final = 2000
+
+
+def hardware_of(target: Target) -> Hardware:
+    """Raises TargetError unless this machine can run the target's kernels."""
+    if target.isa not in (runnable := runnable_instruction_sets()):
+        choices = ", ".join(["cpu", *(isa.name for isa in runnable)])
+        raise TargetError(f"tuning runs kernels, and this machine cannot run {target.isa.name}; choose from {choices}")
+    return Hardware(target.isa.name, target.chip, target.threads)
+
+
+def stored_entry(store: Store, winner: Winner, task: Task) -> Entry:
+    """A winner, with its schedule in the task's names. Raises ArtifactError."""
+    artifact = Artifact.from_bytes(store.artifacts.get(winner.artifact) or b"")
+    canonical = parse_operator(canonical_source(task.source))
+    return Entry(translate_schedule(winner.schedule, canonical, task.problem.operator), artifact)
+
+
+@dataclass
+class Attempt:
+    """Implements `Reporter`. `watch` hears each pulse, and ends the attempt by raising."""
+
+    store: Store
+    lease: Lease
+    task: Task
+    budget_seconds: float
+    watch: Callable[[Status], None]
+    started: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self.status = Status()
+        self.earlier_trials = 0
+        self._canonical = parse_operator(canonical_source(self.task.source))
+        self._winner: Winner | None = None
+        self._numbers: dict[str, int] = {}
+        self._granted_seconds = self.lease.job.budget_seconds
+        self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+        self._reported: tuple[float | None, ...] = (None, None, None)
+
+    def run(
+        self, rig: Rig, hints: Hints, toolchain: Toolchain, time_plain_loops: bool = False
+    ) -> Literal["budget", "exhausted"]:
+        """Leaves the job running, for the caller to end. Raises TuningError, LeaseLostError, or what `watch` does."""
+        # A new seed each time: the incumbent meets new inputs, and the search does not repeat itself.
+        seed = secrets.randbits(31)
+        incumbent = self._incumbent()
+        is_borrowed = self._winner is not None and self._winner.key.chip != self.lease.job.key.chip
+        plan = Plan(self.task, hints, self.started, seed, incumbent, is_borrowed, self._history, time_plain_loops)
+        ending = tune(plan, rig, self, toolchain)
+        self._report_times()
+        return ending
+
+    def pulse(self, status: Status) -> float:
+        self.status = status
+        if time.monotonic() >= self._next_heartbeat:
+            job = self.store.queue.heartbeat(self.lease)
+            if job.state == "cancelled":
+                raise JobCancelledError(f"job {job.id} was cancelled")
+            self.budget_seconds += job.budget_seconds - self._granted_seconds
+            self._granted_seconds = job.budget_seconds
+            self._report_times()
+            self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+        self.watch(status)
+        return self.budget_seconds
+
+    def record(self, trial: Trial) -> None:
+        outcome = trial.outcome
+        seconds, detail = (outcome.seconds, None) if isinstance(outcome, Measured) else (None, outcome.detail)
+        try:
+            schedule = self._canonical_schedule(trial.schedule)
+        except ScheduleError:  # It names a stage or a loop that does not exist, so it has no other form.
+            schedule = trial.schedule
+        result = TrialResult(schedule, trial.knobs, outcome.name, seconds, detail, trial.binary, COMPILER_VERSION)
+        self._numbers[trial.schedule] = self.store.trials.add(self.lease, result).number
+
+    def publish(self, entry: Entry, seconds: float, evidence: Mapping[str, Any]) -> Entry | None:
+        challenger = Challenger(
+            entry.artifact.to_bytes(),
+            entry.artifact.manifest.compiler_version,
+            self._canonical_schedule(entry.schedule),
+            seconds,
+            evidence,
+            self._numbers.get(entry.schedule),
+        )
+        while (promoted := self.store.winners.promote(self.lease, challenger, replaces=self._winner)) is None:
+            usurper = self._incumbent()
+            if self._winner is not None and self._winner.held:
+                return None
+            if usurper is not None:
+                return usurper
+        self._winner = promoted
+        return None
+
+    def withdraw(self) -> None:
+        if self._winner is not None:
+            self.store.winners.withdraw(self.lease, self._winner)
+            self._winner = None
+
+    def _incumbent(self) -> Entry | None:
+        self._winner = self.store.winners.get(self.lease.job.key)
+        try:
+            return None if self._winner is None else stored_entry(self.store, self._winner, self.task)
+        except ArtifactError:  # The first kernel replaces it.
+            return None
+
+    def _history(self) -> History:
+        trials = self.store.trials.history(self.lease.job.key, _HISTORY_TRIALS)
+        job = self.lease.job
+        earlier = [trial.result for trial in trials if trial.job != job.id or trial.number <= job.trials]
+        self.earlier_trials = len(earlier)
+        return [(dict(result.knobs), result.seconds) for result in earlier if result.knobs]
+
+    def _canonical_schedule(self, schedule: str) -> str:
+        return translate_schedule(schedule, self.task.problem.operator, self._canonical)
+
+    def _report_times(self) -> None:
+        status = self.status
+        plain = None if status.plain_cut_off else status.plain_seconds
+        is_stored = status.best and self._winner and status.best.artifact.sha256 == self._winner.artifact
+        best = status.best_seconds if is_stored else None
+        if (times := (plain, status.default_seconds, best)) != self._reported:
+            self.store.queue.report(self.lease, plain_seconds=plain, default_seconds=times[1], best_seconds=best)
+            self._reported = times

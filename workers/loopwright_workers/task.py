@@ -1,0 +1,58 @@
+"""What is to be tuned."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Final
+
+from loopwright_compiler import Problem, specialize
+from loopwright_compiler.language import parse_operator
+from loopwright_runtime.errors import TuningError
+from loopwright_runtime.target import Target
+from loopwright_workers.memory import usable_memory
+
+_TENSOR_COPIES: Final = 8
+"""About how often checking holds each tensor: three sets of inputs, their guarded copies, results and a baseline."""
+
+_SLOWEST_WORK_PER_SECOND: Final = 2e8
+
+
+@dataclass(frozen=True)
+class Task:
+    """An operator at fixed sizes, for one target. It crosses to other processes as text."""
+
+    source: str
+    sizes: Mapping[str, int]
+    constant: Iterable[str]
+    target: Target
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Task, (self.source, self.problem.sizes, self.problem.constant, self.target)
+
+    @cached_property
+    def problem(self) -> Problem:
+        """Raises OperatorError."""
+        problem = specialize(parse_operator(self.source), self.sizes, self.constant)
+        problem.require_all_sizes()
+        return problem
+
+    @property
+    def has_empty_results(self) -> bool:
+        return all(0 in shape for shape in self.problem.result_shapes)
+
+    @property
+    def generous_seconds(self) -> float:
+        """More than a call of any sensible kernel takes: the limit while there is none to compare with."""
+        return 2.0 + (self.problem.operations + self.problem.bytes_moved) / _SLOWEST_WORK_PER_SECOND
+
+    def require_memory(self) -> None:
+        problem = self.problem
+        tensors = (*problem.operator.inputs, *problem.operator.results)
+        shapes = (*(problem.input_shapes[tensor.name] for tensor in problem.operator.inputs), *problem.result_shapes)
+        size = sum(tensor.dtype.bytes * math.prod(shape) for tensor, shape in zip(tensors, shapes, strict=True))
+        if size * _TENSOR_COPIES > (usable := usable_memory()):
+            raise TuningError(
+                f"the inputs and results take {size / 2**30:,.1f} GiB, and checking a kernel needs {_TENSOR_COPIES} "
+                f"times that, but a job may use {usable / 2**30:,.1f} GiB of this machine's memory; use smaller sizes"
+            )

@@ -1,0 +1,115 @@
+"""The process that checks and times kernels, as the tuning loop sees it: it always answers, with an outcome."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Final
+
+from loopwright_runtime.artifact import Artifact
+from loopwright_runtime.errors import TuningError
+from loopwright_workers.checking import Hints
+from loopwright_workers.memory import usable_memory
+from loopwright_workers.outcomes import Crashed, Failure, Measured, TimedOut, Wrong
+from loopwright_workers.task import Task
+from loopwright_workers.trials import bench
+from loopwright_workers.trials.bench import Bench, Passed, Trespassed
+from loopwright_workers.trials.process import ProcessDiedError, TrialProcess
+
+PULSE_SECONDS: Final = 0.2
+
+_SILENT_SECONDS: Final = 60.0
+_CALLS_PER_REQUEST: Final = 20
+"""The process limits each call by itself. These two bound a request in case it is too damaged to do so."""
+
+
+class Runner:
+    """A process that has died, or is no longer to be trusted, is replaced by one that holds no kernel."""
+
+    def __init__(self) -> None:
+        self._process = _start()
+        self._bench: tuple[Task, Hints, int] | None = None
+        self._pulse: Callable[[], None] = lambda: None
+        self._limit_seconds = 0.0
+        self._is_ready = False
+        self.winner: Artifact | None = None
+
+    def assign(self, task: Task, hints: Hints, seed: int, pulse: Callable[[], None]) -> None:
+        """Start making the test inputs. `pulse` is called during every long wait, and what it raises passes through."""
+        self._bench = task, hints, seed
+        self._pulse = pulse
+        if self._process.is_alive:
+            self._process.send(Bench, *self._bench)
+        else:
+            self._replace()
+
+    def wait_until_ready(self) -> None:
+        """Raises TuningError if there can be no test inputs."""
+        if self._is_ready:
+            return
+        self._process.send(Bench.ready)
+        while not self._process.connection.poll(PULSE_SECONDS):
+            self._pulse()
+        try:
+            self._process.receive()
+        except ProcessDiedError as error:
+            raise TuningError(f"the process that makes the test inputs failed: {error}") from None
+        self._is_ready = True
+
+    def check(self, artifact: Artifact, limit_seconds: float) -> Passed | Failure:
+        """Check a kernel, which becomes the challenger if it passes. No call of it may take longer than the limit."""
+        self.wait_until_ready()
+        self._limit_seconds = limit_seconds
+        answer: Passed | Failure = self._ask(Bench.check, artifact, limit_seconds)
+        return answer
+
+    def time(self, allowance_seconds: float, always_race: bool) -> Measured | Failure:
+        answer: Measured | Failure = self._ask(Bench.time, allowance_seconds, always_race)
+        return answer
+
+    def confirm(self) -> Passed | Failure:
+        answer: Passed | Failure = self._ask(Bench.confirm)
+        return answer
+
+    def crown(self, challenger: Artifact) -> None:
+        self.winner = challenger
+        self._ask(Bench.crown)
+
+    def vacate(self) -> None:
+        if self.winner is not None:
+            self.winner = None
+            self._ask(Bench.vacate)
+
+    def close(self) -> None:
+        self._process.close()
+
+    def _ask(self, method: Callable[..., object], *arguments: object) -> Any:
+        self._process.send(method, *arguments)
+        patience = _SILENT_SECONDS + _CALLS_PER_REQUEST * self._limit_seconds
+        deadline = time.monotonic() + patience
+        while not self._process.connection.poll(PULSE_SECONDS):
+            if time.monotonic() > deadline:
+                self._replace()
+                return TimedOut(f"its process did not answer for {patience:.3g} s")
+            self._pulse()
+        try:
+            answer = self._process.receive()
+        except ProcessDiedError as error:
+            self._replace()
+            if error.timed_out:
+                return TimedOut(f"a call took more than {self._limit_seconds:.3g} s")
+            return Crashed(str(error))
+        if isinstance(answer, Trespassed):
+            self._replace()
+            return Wrong(answer.detail)
+        return answer
+
+    def _replace(self) -> None:
+        assert self._bench is not None
+        self._process.close()
+        self._is_ready = False
+        self.winner = None
+        self._process = _start()
+        self._process.send(Bench, *self._bench)
+
+
+def _start() -> TrialProcess:
+    return TrialProcess(bench.__name__, usable_memory())

@@ -1,0 +1,111 @@
+"""Timing kernels on a machine whose speed drifts.
+
+No two times are compared unless they were taken within a moment of each other. A race times two kernels in turn, and
+judges the ratios within its pairs, in which the drift cancels.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import Final
+
+from loopwright_workers.outcomes import REQUIRED_GAIN, Measured
+
+_SAMPLE_SECONDS: Final = 0.0005
+"""Calls are batched until a sample takes this long."""
+
+_WARM_UP_BELOW_SECONDS: Final = 0.003
+"""A call this short owes much to what ran before it: to the caches, and to whether the threads are awake."""
+
+_FRESH_SECONDS: Final = 1.0
+_HOPELESS_RATIO: Final = 4.0
+_CONTENDER_RATIO: Final = 1.5
+_SCREENING_SECONDS: Final = 0.02
+_MOST_SAMPLES: Final = 9
+_FEWEST_PAIRS: Final = 2
+_MOST_PAIRS: Final = 41
+
+_LOST_AFTER: Final = ((3, 1.10), (5, 1.03), (9, 1.0), (15, 0.985))
+"""A race is given up once it has this many pairs, and their median ratio is above this."""
+
+
+class Stopwatch:
+    """Times one kernel. `repeat(n)` calls it n times and gives the seconds; `first_seconds` is one cold call's."""
+
+    def __init__(
+        self, repeat: Callable[[int], float], first_seconds: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.first_seconds = first_seconds
+        self.clock = clock
+        self._repeat = repeat
+        self._latest: deque[tuple[float, float]] = deque(maxlen=5)
+
+    def sample(self) -> float:
+        """Seconds per call."""
+        expected = min((seconds for _, seconds in self._latest), default=self.first_seconds)
+        if expected < _WARM_UP_BELOW_SECONDS:
+            expected = min(expected, self._repeat(1))
+        calls = math.ceil(_SAMPLE_SECONDS / max(expected, 1e-6))
+        seconds = self._repeat(calls) / calls
+        self._latest.append((self.clock(), seconds))
+        return seconds
+
+    def present_seconds(self) -> float:
+        """What a call takes at the machine's present speed."""
+        oldest = self.clock() - max(_FRESH_SECONDS, 20 * self.first_seconds)
+        fresh = [seconds for moment, seconds in self._latest if moment >= oldest]
+        return median(fresh) if fresh else self.sample()
+
+
+def measure(watch: Stopwatch, allowance_seconds: float) -> Measured:
+    """Time a kernel that has no rival."""
+    deadline = watch.clock() + allowance_seconds
+    samples = [watch.sample()]
+    while len(samples) < _MOST_SAMPLES and watch.clock() + samples[-1] < deadline:
+        samples.append(watch.sample())
+    return Measured(median(samples), len(samples), wins=True)
+
+
+def challenge(challenger: Stopwatch, winner: Stopwatch, allowance_seconds: float) -> Measured:
+    """Time a candidate, spending little on it unless it could beat the winner."""
+    best = winner.present_seconds()
+    if challenger.first_seconds > max(_HOPELESS_RATIO * best, _SCREENING_SECONDS):
+        return Measured(challenger.first_seconds, 1, challenger.first_seconds / best)
+    deadline = challenger.clock() + _SCREENING_SECONDS
+    samples = [challenger.sample()]
+    while min(samples) > _CONTENDER_RATIO * best:
+        # One sample may have been disturbed, so only a hopeless one is believed at once.
+        if len(samples) == 3 or (challenger.clock() > deadline and (len(samples) > 1 or samples[0] > 2 * best)):
+            return Measured(min(samples), len(samples), min(samples) / best)
+        samples.append(challenger.sample())
+    return race(challenger, winner, allowance_seconds)
+
+
+def race(challenger: Stopwatch, winner: Stopwatch, allowance_seconds: float) -> Measured:
+    """Time two kernels in turn until the verdict is clear, or the allowance is spent."""
+    deadline = challenger.clock() + allowance_seconds
+    samples: list[float] = []
+    ratios: list[float] = []
+    while len(ratios) < _FEWEST_PAIRS or not (_is_decided(ratios) or challenger.clock() > deadline):
+        # Who goes first alternates, so that a steady drift favours neither.
+        order = (winner, challenger) if len(ratios) % 2 == 0 else (challenger, winner)
+        seconds = {watch: watch.sample() for watch in order}
+        samples.append(seconds[challenger])
+        ratios.append(seconds[challenger] / seconds[winner])
+    return Measured(median(samples), len(samples), median(ratios), len(ratios), _is_faster(ratios, deviations=1.7))
+
+
+def _is_decided(ratios: Sequence[float]) -> bool:
+    pairs, ratio = len(ratios), median(ratios)
+    lost = min(ratios) > 1.15 or any(pairs >= enough and ratio > bound for enough, bound in _LOST_AFTER)
+    won = (pairs >= 4 and max(ratios) < 0.85) or (pairs >= 8 and _is_faster(ratios, deviations=2.7))
+    return lost or won or pairs == _MOST_PAIRS
+
+
+def _is_faster(ratios: Sequence[float], deviations: float) -> bool:
+    """Whether the gain is large enough, and the challenger won more pairs than luck explains (a sign test)."""
+    pairs = len(ratios)
+    needed = min(pairs, (pairs + deviations * math.sqrt(pairs)) / 2)
+    return median(ratios) <= 1 - REQUIRED_GAIN and sum(ratio < 1 for ratio in ratios) >= needed

@@ -1,0 +1,227 @@
+"""Trials, and the one rule by which a kernel becomes the winner."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from loopwright_runtime.artifact import Artifact
+from loopwright_workers.outcomes import Crashed, Failure, Measured, Outcome, TimedOut, Wrong
+from loopwright_workers.task import Task
+from loopwright_workers.trials.bench import Passed
+from loopwright_workers.trials.runner import Runner
+from loopwright_workers.tuning.report import Entry, Knobs, Reporter, Status, Trial
+
+_CUT_RATIO: Final = 8
+_CUT_SLACK_SECONDS: Final = 0.75
+"""A call is killed at `_CUT_RATIO` times the winner's time plus this, which is about what a new process costs."""
+
+_FIRST_TIMING_SECONDS: Final = 0.1
+_RACE_SECONDS: Final = 0.6
+_WINNER_CHECKS: Final = ("reference", "baseline", "guard_bands", "fresh_inputs", "small_integers", "same_bits")
+
+
+def binary_of(artifact: Artifact) -> str:
+    return hashlib.sha256(artifact.object_code).hexdigest()
+
+
+@dataclass(slots=True)
+class Failures:
+    """Failed trials, counted by cause, with the first example of each."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)
+
+    def add(self, failure: Failure) -> None:
+        self.counts[failure.name] += 1
+        self.examples.setdefault(failure.name, " ".join(failure.detail.split()))
+
+    def __str__(self) -> str:
+        causes = self.counts.most_common()
+        return "; ".join(f"{count} {name.replace('_', ' ')} ({self.examples[name]})" for name, count in causes)
+
+
+class Contest:
+    """The winner, and how every kernel so far compares with it.
+
+    A kernel's *score* is its time as if the machine still ran at the speed that it had for the first kernel: the
+    winner's score, times the ratio between the two. Scores guide the search. Only a race decides a winner.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        runner: Runner,
+        reporter: Reporter,
+        status: Status,
+        quiet: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._task = task
+        self._runner = runner
+        self._reporter = reporter
+        self._status = status
+        self._quiet = quiet
+        self._patience = 1
+        self._measured: dict[str, tuple[Entry, float]] = {}
+        self._tried: set[str] = set()
+        self.failures = Failures()
+
+    @property
+    def winner(self) -> Entry | None:
+        return self._status.best
+
+    def is_winner(self, entry: Entry) -> bool:
+        return self.winner is not None and entry.artifact.object_code == self.winner.artifact.object_code
+
+    def has_tried(self, entry: Entry) -> bool:
+        return binary_of(entry.artifact) in self._tried
+
+    def score(self, entry: Entry) -> float | None:
+        """None unless its code has been measured."""
+        known = self._measured.get(binary_of(entry.artifact))
+        return None if known is None else known[1]
+
+    def seconds(self, entry: Entry) -> float | None:
+        """Its time on the same footing as the winner's."""
+        if self.winner is None or self._status.best_seconds is None or (score := self.score(entry)) is None:
+            return None
+        return self._status.best_seconds * score / self._winner_score()
+
+    def runners_up(self, within: float) -> list[Entry]:
+        """Those whose score is at most this multiple of the winner's, best first."""
+        bound = within * self._winner_score() if self.winner else float("inf")
+        ranked = sorted(self._measured.values(), key=lambda known: known[1])
+        return [entry for entry, score in ranked if score <= bound and not self.is_winner(entry)]
+
+    def defend(self, incumbent: Entry) -> None:
+        """Take over the winner of an earlier job, if it passes every check again."""
+        outcome = self._run(incumbent, self._limit_seconds(), _RACE_SECONDS, always_race=False)
+        if isinstance(outcome, Measured):
+            self._take_note(incumbent, outcome)
+            self._crown(incumbent, outcome)
+        else:
+            self._disgrace(incumbent, outcome)
+
+    def enter(self, entry: Entry) -> None:
+        """Give a new kernel its trial."""
+        outcome = self._run(entry, self._limit_seconds(), _RACE_SECONDS, always_race=False)
+        if isinstance(outcome, TimedOut) and self.winner is None:
+            self._patience *= 2
+        self._conclude(entry, outcome)
+
+    def enter_with_limit(self, entry: Entry, limit_seconds: float) -> bool:
+        """The same for a kernel that is expected to be slow. Being cut off is no failure, and gives False."""
+        outcome = self._run(entry, limit_seconds, _FIRST_TIMING_SECONDS, always_race=False)
+        if not isinstance(outcome, TimedOut):
+            self._conclude(entry, outcome)
+        return not isinstance(outcome, TimedOut)
+
+    def rematch(self, entry: Entry, allowance_seconds: float) -> None:
+        """Race a kernel that has had its trial. This is not a trial of its own, unless the kernel now fails."""
+        outcome = self._run(entry, self._limit_seconds(), allowance_seconds, always_race=True)
+        if isinstance(outcome, Measured):
+            self._take_note(entry, outcome)
+            if outcome.wins:
+                self._publish(entry, outcome)
+        else:
+            self._conclude(entry, outcome)
+
+    def record(self, schedule: str, knobs: Knobs, outcome: Outcome, binary: str | None = None) -> None:
+        self._reporter.record(Trial(schedule, knobs, outcome, binary))
+        self._status.outcomes[outcome.name] = self._status.outcomes.get(outcome.name, 0) + 1
+        if not isinstance(outcome, Measured):
+            self.failures.add(outcome)
+
+    def _run(self, entry: Entry, limit_seconds: float, allowance_seconds: float, always_race: bool) -> Outcome:
+        """Check, then time, then for a kernel that would win, check further."""
+        if self._seat_winner():
+            limit_seconds = max(limit_seconds, self._limit_seconds())
+        self._runner.wait_until_ready()
+        # The checked call doubles as the only timing of a slow kernel, so it needs the cores to itself as well.
+        with self._quiet():
+            verdict = self._runner.check(entry.artifact, limit_seconds)
+            if not isinstance(verdict, Passed):
+                return verdict
+            if verdict.doubts_winner and self.winner is not None:
+                self._runner.vacate()
+                outcome = None
+            else:
+                outcome = self._runner.time(allowance_seconds if self.winner else _FIRST_TIMING_SECONDS, always_race)
+        if outcome is None:
+            return self._run(entry, limit_seconds, allowance_seconds, always_race)
+        if isinstance(outcome, Measured) and outcome.wins and not isinstance(verdict := self._runner.confirm(), Passed):
+            return verdict
+        return outcome
+
+    def _seat_winner(self) -> bool:
+        """Check the winner again if the process does not hold it, as after a crash. True if it has lost its place."""
+        winner = self.winner
+        if winner is None or self._runner.winner is winner.artifact:
+            return False
+        verdict = self._runner.check(winner.artifact, max(self._limit_seconds(), self._task.generous_seconds))
+        if isinstance(verdict, Passed):
+            self._runner.crown(winner.artifact)
+            return self._seat_winner()
+        self._status.best = self._status.best_seconds = None
+        self._disgrace(winner, verdict)
+        return True
+
+    def _disgrace(self, winner: Entry, failure: Failure) -> None:
+        self._conclude(winner, failure)
+        # A time-out or a failure to link says more about this machine than about the kernel.
+        if isinstance(failure, Wrong | Crashed):
+            self._reporter.withdraw()
+
+    def _conclude(self, entry: Entry, outcome: Outcome) -> None:
+        binary = binary_of(entry.artifact)
+        self._tried.add(binary)
+        self.record(entry.schedule, entry.knobs, outcome, binary)
+        if not isinstance(outcome, Measured):
+            self._measured.pop(binary, None)
+            return
+        self._take_note(entry, outcome)
+        if outcome.wins:
+            self._publish(entry, outcome)
+
+    def _take_note(self, entry: Entry, measured: Measured) -> None:
+        binary = binary_of(entry.artifact)
+        self._tried.add(binary)
+        if self.winner is None:
+            self._measured[binary] = entry, self.score(entry) or measured.seconds
+            return
+        self._measured[binary] = entry, measured.ratio * self._winner_score()
+        if measured.pairs >= 5:
+            self._status.best_seconds = measured.seconds / measured.ratio
+
+    def _publish(self, entry: Entry, measured: Measured) -> None:
+        evidence: dict[str, Any] = {"format": 1, "checks": list(_WINNER_CHECKS), "samples": measured.samples}
+        if self.winner is not None:
+            evidence["race"] = {
+                "against": self.winner.artifact.sha256,
+                "pairs": measured.pairs,
+                "ratio": measured.ratio,
+            }
+        usurper = self._reporter.publish(entry, measured.seconds, evidence)
+        if usurper is None:
+            self._crown(entry, measured)
+            return
+        self._status.best = self._status.best_seconds = None
+        self._runner.vacate()
+        self.defend(usurper)
+        if not self.is_winner(entry):
+            self.rematch(entry, _RACE_SECONDS)
+
+    def _crown(self, entry: Entry, measured: Measured) -> None:
+        self._status.best, self._status.best_seconds = entry, measured.seconds
+        self._runner.crown(entry.artifact)
+
+    def _winner_score(self) -> float:
+        assert self.winner is not None
+        return self._measured[binary_of(self.winner.artifact)][1]
+
+    def _limit_seconds(self) -> float:
+        if self._status.best_seconds is None:
+            return self._patience * self._task.generous_seconds
+        return _CUT_RATIO * self._status.best_seconds + _CUT_SLACK_SECONDS

@@ -1,0 +1,247 @@
+"""One job, from its first kernel to its last race."""
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Final, Literal
+
+from loopwright_compiler import Problem, compile_kernel
+from loopwright_runtime.artifact import Artifact
+from loopwright_runtime.errors import TuningError
+from loopwright_runtime.target import Target
+from loopwright_tuner import default_schedule
+from loopwright_workers.checking import Hints
+from loopwright_workers.task import Task
+from loopwright_workers.trials.compiling import Compile
+from loopwright_workers.trials.cores import Cores
+from loopwright_workers.trials.rig import Rig
+from loopwright_workers.trials.runner import PULSE_SECONDS
+from loopwright_workers.tuning.contest import Contest
+from loopwright_workers.tuning.report import Entry, Reporter, Status
+from loopwright_workers.tuning.supply import Built, History, StartSearch, Supply, start_search
+
+PLAIN_LOOPS: Final = ""
+PLAIN_LIMIT_SECONDS: Final = 1.0
+
+FIRST_KERNEL_SECONDS: Final = 120.0
+FIRST_KERNEL_TRIALS: Final = 4
+"""A job with no kernel goes on past its budget, until it has taken that long or made this many trials."""
+
+_GRACE_SECONDS: Final = 1.0
+"""A trial that is under way when the budget ends may take this much more."""
+
+_FIRST_TURN_SECONDS: Final = 1.5
+_LEAST_SEARCH_SECONDS: Final = 0.25
+_MOST_BUILDERS: Final = 6
+_FINALISTS: Final = 3
+_FINALIST_RATIO: Final = 1.08
+_FINAL_SHARE: Final = 0.06
+_MOST_FINAL_SECONDS: Final = 6.0
+
+
+@dataclass(frozen=True, slots=True)
+class Toolchain:
+    """Where schedules and their code come from, and where the jobs of a host meet."""
+
+    compile: Compile = compile_kernel
+    default_schedule: Callable[[Problem, Target], str] = default_schedule
+    start_search: StartSearch = start_search
+    lock_folder: Callable[[], str] = tempfile.gettempdir
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The budget counts from `started`, a reading of `time.monotonic`. `history` is called after the first kernel.
+
+    The `incumbent` is the winner so far. If it `is_borrowed` from another chip, it is published here once it passes.
+    """
+
+    task: Task
+    hints: Hints = field(default_factory=Hints)
+    started: float = field(default_factory=time.monotonic)
+    seed: int = 0
+    incumbent: Entry | None = None
+    is_borrowed: bool = False
+    history: Callable[[], History] = tuple
+    time_plain_loops: bool = False
+
+
+class _OutOfTimeError(Exception):
+    pass
+
+
+def tune(plan: Plan, rig: Rig, reporter: Reporter, toolchain: Toolchain) -> Literal["budget", "exhausted"]:
+    """Run a job on a fresh rig, and say why it ended. Raises TuningError if it has no verified kernel by then."""
+    plan.task.require_memory()
+    with closing(Cores(Path(toolchain.lock_folder()))) as cores:
+        return _Job(plan, rig, reporter, toolchain, cores).run()
+
+
+class _Job:
+    def __init__(self, plan: Plan, rig: Rig, reporter: Reporter, toolchain: Toolchain, cores: Cores) -> None:
+        self._plan = plan
+        self._rig = rig
+        self._reporter = reporter
+        self._toolchain = toolchain
+        self._cores = cores
+        self._status = Status()
+        self._budget_seconds = reporter.pulse(self._status)
+        self._contest = Contest(plan.task, rig.runner, reporter, self._status, self._quiet)
+        self._supply = Supply(rig.builders, min(len(os.sched_getaffinity(0)), _MOST_BUILDERS))
+        self._entries: dict[str, Entry] = {}
+        self._default: str | None = None
+        self._has_turn = False
+
+    def run(self) -> Literal["budget", "exhausted"]:
+        exhausted = False
+        try:
+            self._start()
+            exhausted = self._plan.task.has_empty_results and self._contest.winner is not None
+            if not exhausted:
+                exhausted = self._search()
+                self._finish()
+        except _OutOfTimeError:
+            pass
+        self._report()
+        if self._contest.winner is None:
+            trials = sum(self._status.outcomes.values())
+            causes = str(self._contest.failures) or "no trial ended in that time; use smaller sizes or a larger budget"
+            raise TuningError(f"no verified kernel after {trials} trials and {self._elapsed():.0f} s: {causes}")
+        return "exhausted" if exhausted else "budget"
+
+    def _start(self) -> None:
+        """The test inputs and the default schedule are made side by side."""
+        plan, task = self._plan, self._plan.task
+        self._rig.runner.assign(task, plan.hints, plan.seed, self._pulse)
+        self._rig.builders.assign(self._toolchain.compile, task)
+        self._default = self._toolchain.default_schedule(task.problem, task.target)
+        self._supply.order(self._default)
+        if plan.incumbent is not None:
+            (self._contest.enter if plan.is_borrowed else self._contest.defend)(plan.incumbent)
+        while not self._supply.is_empty:
+            self._step()
+
+    def _search(self) -> bool:
+        """True if there is nothing left to try."""
+        if not self._goes_on(_LEAST_SEARCH_SECONDS):
+            return False
+        plan, task = self._plan, self._plan.task
+        self._status.phase = "searching"
+        if plan.incumbent is not None:
+            self._supply.order(plan.incumbent.schedule)  # This compiler may make better code of it.
+        self._pulse()
+        self._supply.draw_from(self._toolchain.start_search(task.problem, task.target, plan.seed, plan.history()))
+        while not self._supply.is_empty:
+            if not self._goes_on(0):
+                self._supply.stop_drawing()
+                return False
+            self._step()
+        return True
+
+    def _finish(self) -> None:
+        """Race the closest rivals again, at more length. Plain loops come last, since they may cost the process."""
+        self._status.phase = "confirming"
+        if self._contest.winner is None:
+            self._supply.order(PLAIN_LOOPS)  # A slow kernel is better than none.
+            while self._supply.is_under_way(PLAIN_LOOPS) and self._contest.winner is None:
+                self._step()
+            return
+        if self._plan.time_plain_loops:
+            self._supply.order(PLAIN_LOOPS)
+        rivals = self._contest.runners_up(_FINALIST_RATIO)[:_FINALISTS]
+        # The default too, since its score may rest on a long chain of races, and the summary shows it.
+        rivals += [entry for schedule, entry in self._entries.items() if schedule == self._default]
+        deadline = time.monotonic() + min(self._remaining() - self._plain_seconds(), self._final_seconds())
+        for place, rival in enumerate(rivals):
+            share = (deadline - time.monotonic()) / (len(rivals) - place)
+            seconds = self._contest.seconds(rival)
+            if seconds is not None and 6 * seconds < share and not self._contest.is_winner(rival):
+                self._contest.rematch(rival, share - 2 * seconds)
+                self._pulse()
+        self._time_plain_loops()
+
+    def _time_plain_loops(self) -> None:
+        while self._plan.time_plain_loops and self._supply.is_under_way(PLAIN_LOOPS):
+            built = self._supply.next(PULSE_SECONDS)
+            if built is not None and built.schedule == PLAIN_LOOPS:
+                if isinstance(built.result, Artifact):
+                    entry = self._entries[PLAIN_LOOPS] = Entry(PLAIN_LOOPS, built.result)
+                    if not self._contest.has_tried(entry):
+                        self._status.plain_cut_off = not self._contest.enter_with_limit(entry, PLAIN_LIMIT_SECONDS)
+                return
+            self._pulse()
+
+    def _step(self) -> None:
+        """Give the next candidate its trial, if one is compiled within a moment."""
+        if self._contest.winner is None and (rivals := self._contest.runners_up(math.inf)):
+            self._contest.rematch(rivals[0], 0)  # The winner has been withdrawn.
+        elif built := self._supply.next(PULSE_SECONDS):
+            self._supply.settle(built.schedule, self._try(built))
+        elif self._has_turn:
+            with self._quiet():  # Our builders keep every core busy, so let a waiting job have its turn.
+                pass
+        self._pulse()
+
+    def _try(self, built: Built) -> float | None:
+        if not isinstance(built.result, Artifact):
+            self._contest.record(built.schedule, built.knobs, built.result)
+            return None
+        entry = Entry(built.schedule, built.result, built.knobs)
+        if built.schedule in (self._default, PLAIN_LOOPS):
+            self._entries[built.schedule] = entry
+        if not self._contest.has_tried(entry):
+            self._contest.enter(entry)
+        return self._contest.score(entry)
+
+    @contextmanager
+    def _quiet(self) -> Iterator[None]:
+        """Nothing else of ours runs inside this: neither this job's builders, nor another job's trials or builders."""
+        with self._rig.builders.paused():
+            # The first kernel is urgent, and its time decides nothing.
+            self._cores.take_turn(self._pulse, math.inf if self._contest.winner else _FIRST_TURN_SECONDS)
+            yield
+        self._has_turn = self._status.phase == "searching"
+        if not self._has_turn:
+            self._cores.end_turn()
+
+    def _pulse(self) -> None:
+        self._cores.show_life()
+        self._report()
+        limit = self._budget_seconds + _GRACE_SECONDS
+        if self._elapsed() > (limit if self._contest.winner else max(limit, FIRST_KERNEL_SECONDS)):
+            raise _OutOfTimeError
+
+    def _report(self) -> None:
+        status = self._status
+        if self._default in self._entries:
+            status.default_seconds = self._contest.seconds(self._entries[self._default])
+        if status.plain_cut_off:
+            status.plain_seconds = PLAIN_LIMIT_SECONDS
+        elif PLAIN_LOOPS in self._entries:
+            status.plain_seconds = self._contest.seconds(self._entries[PLAIN_LOOPS])
+        self._budget_seconds = self._reporter.pulse(status)
+
+    def _goes_on(self, needed_seconds: float) -> bool:
+        if self._contest.winner is None:
+            return self._remaining() > 0 or sum(self._status.outcomes.values()) < FIRST_KERNEL_TRIALS - 1
+        return self._remaining() > needed_seconds + self._final_seconds() + self._plain_seconds()
+
+    def _final_seconds(self) -> float:
+        return min(_FINAL_SHARE * self._budget_seconds, _MOST_FINAL_SECONDS)
+
+    def _plain_seconds(self) -> float:
+        """What to set aside for plain loops, which are seldom a hundred times slower than the winner."""
+        if not self._plan.time_plain_loops:
+            return 0.0
+        return min(0.1 + 100 * (self._status.best_seconds or 0), PLAIN_LIMIT_SECONDS)
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._plan.started
+
+    def _remaining(self) -> float:
+        return self._budget_seconds - self._elapsed()
