@@ -8,7 +8,7 @@ from typing import Final
 from loopwright_runtime.manifest import FAULT_DETAILS, Manifest, Tensor
 
 _HEADER: Final = Template("""\
-/* A Loopwright kernel. Link kernel.o; it needs no library.
+/* A Loopwright kernel. Link kernel.o; it needs only the C library.
  *
 $description
  *

@@ -5,6 +5,7 @@ import math
 import os
 import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -12,9 +13,11 @@ from loopwright_runtime import artifact as artifact_module
 from loopwright_runtime.artifact import MAX_BYTES, Artifact
 from loopwright_runtime.dtypes import BOOL, F32, I64
 from loopwright_runtime.errors import ArtifactError
+from loopwright_runtime.host import runnable_instruction_sets
 from loopwright_runtime.kernel import Kernel, load
 from loopwright_runtime.manifest import Scalar
-from tests.runtime.handwritten import compile_ir, scale_artifact, scale_inputs
+from loopwright_runtime.target import X86_64_V3
+from tests.runtime.handwritten import compile_ir, scale, scale_artifact, scale_inputs
 
 
 def members():
@@ -151,3 +154,12 @@ def test_a_kernel_for_another_machine_saves_but_does_not_run(fields, cause, tmp_
 def test_code_that_does_not_link_is_an_error(code):
     with pytest.raises(ArtifactError, match="does not link"):
         load(replace(scale_artifact(), object_code=code()))
+
+
+def test_a_file_of_the_first_format_still_opens_and_runs():
+    path = Path(__file__).with_name("scale-format-1.lwk")
+    artifact = Artifact.load(path)
+    assert artifact.sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
+    assert artifact.manifest.parameters == ("X", "W", "Ids", "alpha")
+    if X86_64_V3 in runnable_instruction_sets():
+        assert (load(artifact)(*scale_inputs(), alpha=2) == scale(*scale_inputs(), alpha=2)).all()

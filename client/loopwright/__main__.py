@@ -1,0 +1,3 @@
+from loopwright._cli import main
+
+main()

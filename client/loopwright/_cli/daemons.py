@@ -1,0 +1,93 @@
+"""`loopwright serve` and `loopwright worker`: the commands that run until they are told to stop."""
+
+import ipaddress
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Final
+
+from loopwright._cli.failures import UsageError
+from loopwright_runtime.errors import ServiceError
+from loopwright_runtime.host import resolve_target
+
+# Requests may wait minutes for a kernel, and must not hold up a shutdown.
+_SHUTDOWN_SECONDS: Final = 2
+
+_log: Final = logging.getLogger("loopwright.service")
+
+
+def serve(host: str, port: int, workers: int) -> None:
+    address = _loopback(host)
+    with _until_stopped(), ExitStack() as stack:
+        # Bind first, so that a taken port starts nothing. Listen last, when the workers' hardware is on record.
+        family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+        with _port_errors(host, port):
+            # Only with the protocol named does asyncio turn off Nagle's algorithm.
+            listener = stack.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((str(address), port))
+
+        import uvicorn
+
+        from loopwright._database import open_store
+        from loopwright_service import create_app
+        from loopwright_workers.jobs.fleet import local_workers
+
+        store = stack.enter_context(open_store())
+        if workers:
+            stack.enter_context(local_workers(store.url, resolve_target("cpu"), workers))
+        settings = uvicorn.Config(
+            create_app(store),
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        )
+        with _port_errors(host, port):
+            listener.listen(settings.backlog)
+        name = f"[{address}]" if address.version == 6 else address
+        _log.info("listening on http://%s:%d, with the database %s", name, listener.getsockname()[1], store.url)
+        uvicorn.Server(settings).run([listener])
+
+
+def work(target: str, threads: int | None) -> None:
+    machine = resolve_target(target, threads)
+    with _until_stopped():
+        from loopwright._database import open_store
+        from loopwright_workers.jobs.worker import run_worker
+
+        with open_store() as store:
+            run_worker(store.url, machine)
+
+
+@contextmanager
+def _until_stopped() -> Iterator[None]:
+    """SIGTERM and Ctrl-C both unwind the block, and are a normal end."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("loopwright").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        yield
+
+
+def _loopback(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    with suppress(ValueError):
+        address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+        if address.is_loopback:
+            return address
+    raise UsageError(
+        f"cannot listen on {host!r}: the service has no access control, so it listens only on a loopback address "
+        "(127.0.0.1, ::1 or localhost); reach it from elsewhere through an SSH tunnel"
+    )
+
+
+@contextmanager
+def _port_errors(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ServiceError(
+            f"cannot listen on {host}, port {port}: {error.strerror}; choose another with --port"
+        ) from None

@@ -1,0 +1,110 @@
+"""What `loopwright tune` says when a job ends, to a person or to a program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Final
+
+from loopwright._cli.failures import printable
+
+if TYPE_CHECKING:
+    from loopwright_compiler import Problem
+    from loopwright_runtime.target import Target
+    from loopwright_workers.jobs.here import TuningResult
+
+# A core does about this many operations in the time that it moves a byte. Below that, memory sets the pace.
+_OPERATIONS_PER_BYTE: Final = 4
+
+_ENDINGS: Final = {
+    "exhausted": "There was nothing more to try.",
+    "cancelled": "The job was cancelled; this is the best so far.",
+    "interrupted": "Interrupted; this is the best so far.",
+}
+
+
+def title(problem: Problem, target: Target) -> str:
+    sizes = "".join(f" {name}={value}" for name, value in problem.sizes.items())
+    return printable(f"{problem.operator.name}{sizes} on {target.isa.name}, {count(target.threads, 'thread')}")
+
+
+def text(problem: Problem, target: Target, result: TuningResult, out: Path) -> str:
+    baselines = [
+        ("plain loops", result.plain_seconds, result.plain_cut_off),
+        ("default", result.default_seconds, False),
+    ]
+    lines = [title(problem, target), ""]
+    for label, seconds, cut_off in [*baselines, ("tuned", result.seconds, False)]:
+        if seconds is None:
+            lines.append(f"  {label:<12}{'not timed':>11}")
+        elif cut_off:
+            lines.append(f"  {label:<12}{'> ' + duration(seconds):>11}  (cut off)")
+        else:
+            lines.append(f"  {label:<12}{duration(seconds):>11}  {_rate(result, seconds)}")
+    gains = [
+        f"{'over ' if cut_off else ''}{seconds / result.seconds:,.2f}x {'the ' * (label == 'default')}{label}"
+        for label, seconds, cut_off in baselines
+        if seconds and result.seconds
+    ]
+    if gains:
+        lines[-1] += f"   {', '.join(gains)}"
+    earlier = f", after {result.earlier_trials:,} in earlier jobs" if result.earlier_trials else ""
+    lines += ["", f"{trials(result.outcomes)} in {result.elapsed_seconds:.1f} s{earlier}."]
+    if result.ending in _ENDINGS:
+        lines.append(_ENDINGS[result.ending])
+    lines.append(printable(f"Saved {out} (artifact {result.artifact.sha256[:12]})"))
+    return "\n".join(lines)
+
+
+def document(problem: Problem, target: Target, result: TuningResult, out: Path) -> dict[str, object]:
+    return {
+        "name": problem.operator.name,
+        "operator": problem.operator.id,
+        "sizes": dict(problem.sizes),
+        "constant": list(problem.constant),
+        "target": target.isa.name,
+        "chip": target.chip,
+        "threads": target.threads,
+        "job": result.job,
+        "ending": result.ending,
+        "artifact": result.artifact.sha256,
+        "path": str(out.absolute()),
+        "schedule": result.schedule,
+        "seconds": result.seconds,
+        "default_seconds": result.default_seconds,
+        "plain_seconds": result.plain_seconds,
+        "plain_cut_off": result.plain_cut_off,
+        "gflop_per_second": _billions_per_second(result.operations, result.seconds),
+        "gb_per_second": _billions_per_second(result.bytes_moved, result.seconds),
+        "trials": result.trials,
+        "outcomes": dict(result.outcomes),
+        "earlier_trials": result.earlier_trials,
+        "elapsed_seconds": result.elapsed_seconds,
+    }
+
+
+def duration(seconds: float) -> str:
+    """Three significant digits, in the unit that suits."""
+    rounded = float(f"{seconds:.3g}")
+    unit, scale = ("s", 1.0) if rounded >= 1 else ("ms", 1e3) if rounded >= 1e-3 else ("us", 1e6)
+    value = rounded * scale
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+
+
+def trials(outcomes: Mapping[str, int]) -> str:
+    failures = [f"{n} {outcome.replace('_', ' ')}" for outcome, n in outcomes.items() if n and outcome != "measured"]
+    return count(sum(outcomes.values()), "trial") + (f" ({', '.join(failures)})" if failures else "")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _rate(result: TuningResult, seconds: float) -> str:
+    if result.operations > _OPERATIONS_PER_BYTE * result.bytes_moved:
+        return f"{_billions_per_second(result.operations, seconds):7.1f} GFLOP/s"
+    return f"{_billions_per_second(result.bytes_moved, seconds):7.1f} GB/s"
+
+
+def _billions_per_second(amount: int, seconds: float) -> float:
+    return amount / seconds / 1e9 if seconds else 0.0

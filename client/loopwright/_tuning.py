@@ -1,0 +1,103 @@
+"""`lw.tune`: a whole job in this process, recorded in the embedded database."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from loopwright._budget import budget_seconds
+from loopwright._building import pose
+from loopwright_compiler import Problem
+from loopwright_runtime.host import resolve_target
+from loopwright_runtime.kernel import Kernel
+from loopwright_runtime.target import Target
+
+if TYPE_CHECKING:
+    from loopwright_workers.jobs.here import Progress, TuningResult
+
+
+@dataclass(frozen=True, slots=True)
+class TuneResult:
+    """The best kernel known when a job ended, whether this job or an earlier one found it."""
+
+    kernel: Kernel
+    schedule: str = field(repr=False)
+    seconds: float
+    """The time of one call."""
+    default_seconds: float | None
+    """The same for the default schedule, if it was timed."""
+    trials: int
+    """The number of candidates that this job tried."""
+    outcomes: Mapping[str, int]
+    """Those trials by outcome: `measured`, `wrong`, `crashed`, `timed_out` or `refused`."""
+    interrupted: bool
+    """Whether Ctrl-C ended the job."""
+    job: str
+    """The job's id in the database."""
+
+
+def tune(
+    source: str,
+    sizes: Mapping[str, int] | None = None,
+    target: str = "cpu",
+    budget: float | str = 30,
+    constant: Iterable[str] = (),
+    *,
+    threads: int | None = None,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+) -> TuneResult:
+    """Search for the fastest correct kernel on this machine for `budget` seconds, going on from earlier jobs.
+
+    Candidates are checked and timed on random inputs. `ranges` gives the lowest and highest value of some, and `inputs`
+    (arrays by name, or the path of an `.npz` file) gives others whole. Ctrl-C returns the best so far.
+    """
+    problem = pose(source, sizes, constant)
+    result = run_job(source, problem, resolve_target(target, threads), budget_seconds(budget), ranges, inputs)
+    return TuneResult(
+        kernel=Kernel(result.artifact),
+        schedule=result.schedule,
+        seconds=result.seconds,
+        default_seconds=result.default_seconds,
+        trials=result.trials,
+        outcomes=dict(result.outcomes),
+        interrupted=result.ending == "interrupted",
+        job=result.job,
+    )
+
+
+def run_job(
+    source: str,
+    problem: Problem,
+    target: Target,
+    seconds: float,
+    ranges: Mapping[str, tuple[float, float]] | None,
+    inputs: Mapping[str, Any] | str | os.PathLike[str] | None,
+    *,
+    time_plain_loops: bool = False,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> TuningResult:
+    problem.require_all_sizes()
+
+    # These take a second to import, and a mistake in the request should not wait for that.
+    from loopwright._database import open_store
+    from loopwright_workers.checking import load_samples
+    from loopwright_workers.jobs.here import tune_here
+
+    samples = load_samples(Path(inputs).read_bytes()) if isinstance(inputs, str | os.PathLike) else inputs
+    with open_store() as store:
+        return tune_here(
+            source,
+            sizes=problem.sizes,
+            target=target,
+            budget_seconds=seconds,
+            database_url=store.url,
+            constant=problem.constant,
+            ranges=ranges,
+            inputs=samples,
+            time_plain_loops=time_plain_loops,
+            on_progress=on_progress,
+        )
