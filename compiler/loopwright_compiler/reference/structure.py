@@ -7,6 +7,8 @@ from loopwright_compiler.language import tree
 from loopwright_compiler.language.tree import Expr
 
 _LARGEST_INLINED: Final = 32
+_DEEPEST_LAZY: Final = 100
+"""Lazy branches are evaluated by recursion, so in a longer chain the first ones are evaluated everywhere."""
 
 
 def parts(node: Expr) -> tuple[Expr, ...]:
@@ -56,6 +58,7 @@ class Structure:
         """The nodes whose values depend on the arguments."""
         self.costly: set[Expr] = set()
         """The nodes whose cost depends on the arguments. In a branch that is not taken it could be without limit."""
+        self._heights: dict[Expr, int] = {}
         self._programs: dict[tuple[Expr, ...], list[tuple[Expr, list[Expr]]]] = {}
         nodes = [post_order(stage.values) for stage in stages]
         for node in (node for stage_nodes in nodes for node in stage_nodes):
@@ -85,6 +88,7 @@ class Structure:
         inner = parts(node)
         own = [node] if isinstance(node, tree.Variable) else []
         self.variables[node] = frozenset(own).union(*(self.variables[part] for part in inner))
+        self._heights[node] = isinstance(node, tree.Conditional) + max(map(self._heights.__getitem__, inner), default=0)
         from_data = any(part in self.from_data for part in inner)
         if from_data or isinstance(node, tree.Read | tree.Scalar):
             self.from_data.add(node)
@@ -98,7 +102,7 @@ class Structure:
 
     def is_lazy(self, node: tree.Conditional) -> bool:
         """Whether the branches must be kept from the points that do not take them. Elsewhere both are evaluated."""
-        return node.then in self.costly or node.otherwise in self.costly
+        return (node.then in self.costly or node.otherwise in self.costly) and self._heights[node] <= _DEEPEST_LAZY
 
     def factors(self, reduction: tree.Reduction) -> tuple[Expr, ...] | None:
         """The two factors of a sum of products over plain loops."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Final, TypeAlias
@@ -153,7 +153,7 @@ def select(condition: Value, then: Value, otherwise: Value) -> Value:
     return Value(nominal, error, residues, fault).with_faults(condition.fault)
 
 
-def assemble(shape: tuple[int, ...], pieces: list[tuple[tuple[slice, ...], Value]]) -> Value:
+def assemble(shape: tuple[int, ...], pieces: Sequence[tuple[tuple[slice, ...], Value]]) -> Value:
     """One value of this shape, from pieces that cover it."""
 
     def join(fields: list[Array | None], default: Any) -> Array | None:
@@ -174,3 +174,12 @@ def assemble(shape: tuple[int, ...], pieces: list[tuple[tuple[slice, ...], Value
         join([piece.residues for _, piece in pieces], ANY_RESIDUE),
         join([piece.fault for _, piece in pieces], 0),
     )
+
+
+def concatenate(values: Sequence[Value]) -> Value:
+    """The elements of all these values, in one row."""
+    pieces, length = [], 0
+    for value in values:
+        pieces.append(((slice(length, length + value.nominal.size),), value.map(np.ravel)))
+        length += value.nominal.size
+    return assemble((length,), pieces)
