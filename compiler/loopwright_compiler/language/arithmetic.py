@@ -147,7 +147,7 @@ def _operation_type(operation: Operation, operands: Sequence[Value], weak: bool,
     last = operands[-1].literal
     if operation == "div" or operation in FLOAT_FUNCTIONS:
         return F64 if weak else F32
-    if operation == "pow" and last is not None and last < 0:
+    if operation == "pow" and _has_minus_sign(operands[1].expr):
         if weak:
             return F64
         raise error(at, "an integer cannot be raised to a negative power; cast it first, as in `f32(x)`")
@@ -158,6 +158,14 @@ def _operation_type(operation: Operation, operands: Sequence[Value], weak: bool,
     if dtype == BOOL and operation not in _ON_BOOL:
         raise error(at, "this arithmetic is not defined on bools; cast an operand, as in `i32(x)`, or use `not` or `^`")
     return dtype
+
+
+def _has_minus_sign(expr: tree.Expr) -> bool:
+    match expr:
+        case tree.Constant(number):
+            return number < 0
+        case _:
+            return isinstance(expr, tree.Apply) and expr.operation == "neg"
 
 
 def _comparison_type(operands: Sequence[Value]) -> DType:

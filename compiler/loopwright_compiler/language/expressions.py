@@ -8,7 +8,7 @@ from typing import Final, TypeAlias
 from loopwright_compiler.language import tree
 from loopwright_compiler.language.arithmetic import FLOAT_FUNCTIONS, ROUNDINGS, Arithmetic
 from loopwright_compiler.language.boundaries import BOUNDARIES
-from loopwright_compiler.language.limits import MAX_NESTING, Budget
+from loopwright_compiler.language.limits import MAX_NESTING, MAX_VALUES, Budget
 from loopwright_compiler.language.messages import count, error, position, suggest
 from loopwright_compiler.language.numbers import fits
 from loopwright_compiler.language.promotion import Value, literal
@@ -26,7 +26,8 @@ _BINARY: Final[dict[type[ast.operator], Operation]] = {
 _COMPARISONS: Final[dict[type[ast.cmpop], Operation]] = {
     ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne",
 }  # fmt: skip
-_UNARY_FUNCTIONS: Final[tuple[Operation, ...]] = ("abs", "isnan", *ROUNDINGS, *FLOAT_FUNCTIONS)
+_UNARY_OPERATIONS: Final[tuple[Operation, ...]] = ("abs", "isnan", *ROUNDINGS, *FLOAT_FUNCTIONS)
+_UNARY_FUNCTIONS: Final[dict[str, Operation]] = {operation: operation for operation in _UNARY_OPERATIONS}
 _FUNCTIONS: Final = (*_UNARY_FUNCTIONS, "clamp", *REDUCTIONS, *DTYPES, *BOUNDARIES)
 
 # What to write instead of functions that people know from elsewhere.
@@ -116,7 +117,9 @@ class Expressions:
                 values = self._conditional(node)
             case ast.Call():
                 values = self._call(node)
-            case ast.Tuple(elements) if elements:
+            case ast.Tuple(elements):
+                if not 1 <= len(elements) <= MAX_VALUES:
+                    raise error(node, f"a tuple holds 1 to {MAX_VALUES} values; for more, give the stage another index")
                 values = tuple(self.value(element) for element in elements)
             case _:
                 advice = "this is not part of the language; use numbers, names, reads, arithmetic and functions"
@@ -225,7 +228,7 @@ class Expressions:
         operand = self.value(node.args[0])
         if name in DTYPES:
             return self.arithmetic.cast(operand, DTYPES[name])
-        return self.arithmetic.apply(_UNARY_FUNCTIONS[_UNARY_FUNCTIONS.index(name)], (operand,), at)
+        return self.arithmetic.apply(_UNARY_FUNCTIONS[name], (operand,), at)
 
     def _function_name(self, node: ast.expr) -> str:
         if isinstance(node, ast.Attribute):

@@ -24,6 +24,9 @@ MAX_NESTING: Final = 100
 MAX_RANK: Final = 32
 """The most dimensions of a tensor, and the most variables that are in scope at once."""
 
+MAX_VALUES: Final = 64
+"""The most values in a tuple."""
+
 
 @dataclass(frozen=True, slots=True)
 class _Measure:
@@ -58,9 +61,9 @@ class Budget:
             cause = f"with its named sizes written out, the operator has over {MAX_NODES:,} operations"
             raise error(at, f"{cause}; simplify it, or pass a size as a parameter")
 
-    def holds_only_sizes(self, admitted: tree.Expr) -> bool:
+    def holds_only_sizes(self, measured: tree.Expr) -> bool:
         """Whether an expression is made of nothing but sizes, integers and conditions on them."""
-        return self._measures[admitted].only_sizes
+        return self._measures[measured].only_sizes
 
 
 def _measure(node: tree.Expr, parts: list[_Measure]) -> _Measure:

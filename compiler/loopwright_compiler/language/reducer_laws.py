@@ -18,6 +18,7 @@ from loopwright_compiler.language.limits import Budget
 from loopwright_compiler.language.messages import error
 from loopwright_compiler.language.walk import post_order
 from loopwright_runtime.dtypes import BOOL, DType
+from loopwright_runtime.errors import OperatorError
 
 Column: TypeAlias = np.ndarray[Any, Any]
 """One value in every trial. Floats are held as float64, so that rounding is far below the tolerance."""
@@ -57,8 +58,11 @@ def checked_reducer(
         _check_commutative(trials, a, b, function)
         _check_associative(trials, a, b, c, function)
         _check_identity(trials, a, identity)
+        if reducer.init:
+            # A schedule may then start from `init` alone, so even one use of the identity must not show.
+            _check_neutral(trials, trials.combine(a, b), identity)
         twice = trials.combine(trials.identity, trials.identity)
-        if all(np.array_equal(*pair) for pair in zip(twice, trials.identity, strict=True)):
+        if all(np.array_equal(*pair, equal_nan=True) for pair in zip(twice, trials.identity, strict=True)):
             return reducer
     return _keeping_identity(reducer)
 
@@ -89,6 +93,20 @@ class _Trials:
         singles = [self._term() for _ in range(number)]
         pairs = [self.combine(single, self._term()) for single in singles]
         return [[np.where(late, *both) for both in zip(*two, strict=True)] for two in zip(pairs, singles, strict=True)]
+
+    def counterexample(self, one: State, other: State, sources: Sequence[State]) -> int | None:
+        """The first trial in which two results differ."""
+        failed = _differ(one, other, sources)
+        for state in (one, other, *sources):
+            failed &= self.regular(state)
+        return int(failed.argmax()) if failed.any() else None
+
+    def regular(self, state: State) -> Column:
+        """Where nothing overflowed or was divided by 0. An infinity written in a term, as for a runner-up, is fine."""
+        regular = np.ones(_TRIALS, bool)
+        for term, column in zip(self._terms, state, strict=True):
+            regular &= np.isfinite(column) | (column == term.value if isinstance(term, tree.Constant) else False)
+        return regular
 
     def _term(self) -> State:
         self._terms_made += 1
@@ -129,7 +147,7 @@ class _Trials:
         return _cast(abs(values) if dtype.kind == "unsigned" else values, dtype)
 
     def _integers(self, low: int, high: int) -> Column:
-        return low + (np.array([self._random() for _ in range(_TRIALS)]) * (high - low + 1)).astype(np.int64)
+        return np.array([low + int(self._random() * (high - low + 1)) for _ in range(_TRIALS)], np.int64)
 
     def _evaluate(self, roots: Sequence[tree.Expr], leaf: Callable[[tree.Expr], Column]) -> State:
         columns: dict[tree.Expr, Column] = {}
@@ -150,7 +168,7 @@ class _Trials:
 
 def _check_commutative(trials: _Trials, a: State, b: State, at: ast.expr) -> None:
     one, other = trials.combine(a, b), trials.combine(b, a)
-    if (trial := _counterexample(one, other, (a, b))) is not None:
+    if (trial := trials.counterexample(one, other, (a, b))) is not None:
         x, y, first, second = (_show(state, trial) for state in (a, b, one, other))
         raise error(
             at,
@@ -162,7 +180,7 @@ def _check_commutative(trials: _Trials, a: State, b: State, at: ast.expr) -> Non
 def _check_associative(trials: _Trials, a: State, b: State, c: State, at: ast.expr) -> None:
     left, right = trials.combine(a, b), trials.combine(b, c)
     one, other = trials.combine(left, c), trials.combine(a, right)
-    if (trial := _counterexample(one, other, (a, b, c, left, right))) is not None:
+    if (trial := trials.counterexample(one, other, (a, b, c, left, right))) is not None:
         x, y, z, first, second = (_show(state, trial) for state in (a, b, c, one, other))
         raise error(
             at,
@@ -178,17 +196,21 @@ def _check_identity(trials: _Trials, a: State, at: ast.expr) -> None:
     That is all that is needed, and admits 0 for `(a + b) % 7`. One that never leaves a value alone is still a mistake.
     """
     once = trials.combine(trials.identity, a)
-    twice = trials.combine(trials.identity, once)
-    trial = _counterexample(once, twice, (a,))
-    if trial is not None:
-        a, once = once, twice
-    else:
-        telling = _finite(a) & _differ(a, trials.identity, ())
-        if not telling.any() or (telling & ~_differ(a, once, ())).any():
-            return
-        trial = int(telling.argmax())
-    neutral, x, result = (_show(state, trial) for state in (trials.identity, a, once))
-    raise error(
+    telling = trials.regular(a) & _differ(a, trials.identity, ())
+    if telling.any() and _differ(a, once, ())[telling].all():
+        raise _not_an_identity(trials, a, once, int(telling.argmax()), at)
+    _check_neutral(trials, once, at)
+
+
+def _check_neutral(trials: _Trials, partial: State, at: ast.expr) -> None:
+    merged = trials.combine(trials.identity, partial)
+    if (trial := trials.counterexample(partial, merged, ())) is not None:
+        raise _not_an_identity(trials, partial, merged, trial, at)
+
+
+def _not_an_identity(trials: _Trials, before: State, after: State, trial: int, at: ast.expr) -> OperatorError:
+    neutral, x, result = (_show(state, trial) for state in (trials.identity, before, after))
+    return error(
         at,
         f"{neutral} is not an identity of this `reduce`: f({neutral}, {x}) is {result}; "
         "give a value that changes nothing, and pass a starting value as `init=`",
@@ -206,25 +228,15 @@ def _keeping_identity(reducer: tree.Reducer) -> tree.Reducer:
     return replace(reducer, combine=tuple(tree.Conditional(empty, kept, new, new.dtype) for kept, new in pairs))
 
 
-def _counterexample(one: State, other: State, sources: Sequence[State]) -> int | None:
-    """The first trial in which two results differ. One that overflowed or divided by 0 on the way says nothing."""
-    failed = _differ(one, other, sources) & _finite([column for state in (one, other, *sources) for column in state])
-    return int(failed.argmax()) if failed.any() else None
-
-
 def _differ(one: State, other: State, sources: Sequence[State]) -> Column:
     differ = np.zeros(_TRIALS, bool)
     for left, right, *inputs in zip(one, other, *sources, strict=True):
         close = left == right
         if left.dtype.kind == "f":
-            scale = np.maximum(np.abs([left, right, *inputs]).max(axis=0), 1)
-            close |= np.isfinite(scale) & (abs(left - right) <= _TOLERANCE * scale)
+            scale = np.nan_to_num(np.abs([left, right, *inputs]), posinf=0).max(axis=0, initial=1)
+            close |= abs(left - right) <= _TOLERANCE * scale
         differ |= ~close
     return differ
-
-
-def _finite(state: State) -> Column:
-    return np.asarray(np.isfinite(state).all(axis=0))
 
 
 def _is_stuck(column: Column) -> bool:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 REDUCTIONS: Final[dict[str, ReductionKind]] = {kind: kind for kind in get_args(ReductionKind)}
 
 _ON_BOOL: Final[dict[ReductionKind, ReductionKind]] = {"max": "any", "min": "all"}
+_MAX_WIDENINGS: Final = 8
 _REDUCE_FORM: Final = "`reduce(lambda a, b: a + b, 0, (A[k] for k in range(N)))`"
 
 
@@ -95,12 +96,14 @@ def _custom(reader: Expressions, node: ast.Call) -> Values:
         _strong_type([term, *([] if identity[item].weak else [identity[item]]), *([init[item]] if init else [])])
         for item, term in enumerate(terms)
     ]
-    while True:
+    for _ in range(_MAX_WIDENINGS):
         operands, combined = _combine(reader, function, dtypes, is_tuple)
         widened = [_strong_type(pair) for pair in zip(operands, combined, strict=True)]
         if widened == dtypes:
             break
         dtypes = widened
+    else:
+        raise error(function, "the types of these values do not settle; cast each term to the type that it should have")
 
     def converted(values: Sequence[Value]) -> tuple[tree.Expr, ...]:
         return tuple(map(reader.arithmetic.convert, values, dtypes))

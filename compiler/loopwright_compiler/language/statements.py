@@ -96,7 +96,7 @@ class Body:
             cause = f"there {'is' if len(targets) == 1 else 'are'} {count(len(targets), 'name')} on the left"
             raise error(statement, f"{cause} but {count(len(values), 'value')} on the right; give each value a name")
         exprs = [value.expr for value in values]
-        self._reader.budget.admit(exprs, statement)
+        self._reader.budget.measure(exprs, statement)
         names = [name for name, _ in targets]
         bare = all(indices is None for _, indices in targets)
         if bare and all(expr.dtype == INDEX and self._reader.budget.holds_only_sizes(expr) for expr in exprs):
@@ -104,7 +104,7 @@ class Body:
                 self._scope.define(name.id, Binding("a named size", value), name)
             return
         stored = tuple(self._reader.arithmetic.settle(value) for value in values)
-        self._reader.budget.measure(stored, statement)
+        self._reader.budget.admit(stored, statement)
         self.stages.append(tree.Stage(tuple(name.id for name in names), variables, stored, position(statement)))
         for name, value, expr in zip(names, values, stored, strict=True):
             self._scope.define(name.id, Binding("a stage", Readable(expr.dtype, len(variables), value.wraps)), name)
