@@ -6,7 +6,6 @@ count that starts at 1 is never tried with -3, and a reducer need only be lawful
 
 import ast
 import math
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Final, TypeAlias
@@ -71,8 +70,8 @@ class _Trials:
     """Evaluates a reducer in all trials at once."""
 
     def __init__(self, reducer: tree.Reducer, terms: Sequence[tree.Expr]) -> None:
-        # Of all seeded streams, only that of `random.random` is promised never to change.
-        self._random = random.Random(0).random
+        # The legacy generator's stream is frozen, so an operator that passes today passes in every release.
+        self._random = np.random.RandomState(0)
         self._reducer = reducer
         self._terms = terms
         self._parameters: dict[tree.Expr, Column] = {}
@@ -147,7 +146,7 @@ class _Trials:
         return _cast(abs(values) if dtype.kind == "unsigned" else values, dtype)
 
     def _integers(self, low: int, high: int) -> Column:
-        return np.array([low + int(self._random() * (high - low + 1)) for _ in range(_TRIALS)], np.int64)
+        return self._random.randint(low, high + 1, _TRIALS, np.int64)
 
     def _evaluate(self, roots: Sequence[tree.Expr], leaf: Callable[[tree.Expr], Column]) -> State:
         columns: dict[tree.Expr, Column] = {}
