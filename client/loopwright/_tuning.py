@@ -1,22 +1,15 @@
 """`lw.tune`: a whole job in this process, recorded in the embedded database."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loopwright._budget import budget_seconds
 from loopwright._building import pose
-from loopwright_compiler import Problem
 from loopwright_runtime.host import resolve_target
 from loopwright_runtime.kernel import Kernel
-from loopwright_runtime.target import Target
-
-if TYPE_CHECKING:
-    from loopwright_workers.jobs.here import Progress, TuningResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +48,23 @@ def tune(
     Candidates are checked and timed on random inputs. `ranges` gives the lowest and highest value of some, and `inputs`
     (arrays by name, or the path of an `.npz` file) gives others whole. Ctrl-C returns the best so far.
     """
-    problem = pose(source, sizes, constant)
-    result = run_job(source, problem, resolve_target(target, threads), budget_seconds(budget), ranges, inputs)
+    problem, machine, seconds = pose(source, sizes, constant), resolve_target(target, threads), budget_seconds(budget)
+    problem.require_all_sizes()
+
+    # These take a second to import, and a mistake in the request should not wait for that.
+    from loopwright_workers.checking import load_samples
+    from loopwright_workers.jobs.here import tune_here
+
+    result = tune_here(
+        source,
+        sizes=problem.sizes,
+        target=machine,
+        budget_seconds=seconds,
+        database_url=None,
+        constant=problem.constant,
+        ranges=ranges,
+        inputs=load_samples(Path(inputs).read_bytes()) if isinstance(inputs, str | os.PathLike) else inputs,
+    )
     return TuneResult(
         kernel=Kernel(result.artifact),
         schedule=result.schedule,
@@ -67,37 +75,3 @@ def tune(
         interrupted=result.ending == "interrupted",
         job=result.job,
     )
-
-
-def run_job(
-    source: str,
-    problem: Problem,
-    target: Target,
-    seconds: float,
-    ranges: Mapping[str, tuple[float, float]] | None,
-    inputs: Mapping[str, Any] | str | os.PathLike[str] | None,
-    *,
-    time_plain_loops: bool = False,
-    on_progress: Callable[[Progress], None] | None = None,
-) -> TuningResult:
-    problem.require_all_sizes()
-
-    # These take a second to import, and a mistake in the request should not wait for that.
-    from loopwright._database import open_store
-    from loopwright_workers.checking import load_samples
-    from loopwright_workers.jobs.here import tune_here
-
-    samples = load_samples(Path(inputs).read_bytes()) if isinstance(inputs, str | os.PathLike) else inputs
-    with open_store() as store:
-        return tune_here(
-            source,
-            sizes=problem.sizes,
-            target=target,
-            budget_seconds=seconds,
-            database_url=store.url,
-            constant=problem.constant,
-            ranges=ranges,
-            inputs=samples,
-            time_plain_loops=time_plain_loops,
-            on_progress=on_progress,
-        )

@@ -31,11 +31,14 @@ def serve(host: str, port: int, workers: int) -> None:
 
         import uvicorn
 
-        from loopwright._database import open_store
         from loopwright_service import create_app
+        from loopwright_store import Store, StoreError
         from loopwright_workers.jobs.fleet import local_workers
 
-        store = stack.enter_context(open_store())
+        try:
+            store = stack.enter_context(Store())
+        except StoreError as error:
+            raise ServiceError(str(error)) from None
         if workers:
             stack.enter_context(local_workers(store.url, resolve_target("cpu"), workers))
         settings = uvicorn.Config(
@@ -55,17 +58,15 @@ def serve(host: str, port: int, workers: int) -> None:
 def work(target: str, threads: int | None) -> None:
     machine = resolve_target(target, threads)
     with _until_stopped():
-        from loopwright._database import open_store
         from loopwright_workers.jobs.worker import run_worker
 
-        with open_store() as store:
-            run_worker(store.url, machine)
+        run_worker(None, machine)
 
 
 @contextmanager
 def _until_stopped() -> Iterator[None]:
     """SIGTERM and Ctrl-C both unwind the block, and are a normal end."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("loopwright").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from loopwright_workers.jobs.here import Progress
 
 _QUIET_SECONDS: Final = 10
-_PHASES: Final = {"waiting": "waiting for an equal job that runs elsewhere"}
 
 
 @contextmanager
@@ -67,8 +66,10 @@ def _is_news(shown: Progress, progress: Progress) -> bool:
 
 def _status(progress: Progress) -> str:
     clock = f"{progress.elapsed_seconds:5.1f} of {progress.budget_seconds:g} s"
-    if progress.phase == "waiting" or progress.best_seconds is None:
-        return f"{clock}  {_PHASES.get(progress.phase, 'checking the first kernel')}"
+    if progress.phase == "waiting":
+        return f"{clock}  waiting for another job"
+    if progress.best_seconds is None:
+        return f"{clock}  checking the first kernel"
     best = f"best {duration(progress.best_seconds)}"
     if progress.default_seconds and progress.best_seconds:
         best += f", {progress.default_seconds / progress.best_seconds:.2f}x the default"

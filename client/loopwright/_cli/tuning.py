@@ -7,15 +7,17 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import Final
 
 from loopwright._building import pose
 from loopwright._cli import summary
 from loopwright._cli.failures import INTERRUPTED, UsageError
 from loopwright._cli.progress import progress_display
-from loopwright._tuning import run_job
-from loopwright_runtime.errors import OperatorError
+from loopwright_compiler import Problem
+from loopwright_runtime.errors import OperatorError, TuningError
 from loopwright_runtime.host import resolve_target
+from loopwright_workers.checking import Hints, load_samples, validate_hints
 
 # Far more than an operator may be, so that the language's own limit is what a user hears of.
 _MOST_CHARACTERS_READ: Final = 1 << 20
@@ -39,19 +41,23 @@ def run(request: Request, *, as_json: bool) -> None:
     problem = pose(source, request.sizes, request.constant)
     problem.require_all_sizes()
     target = resolve_target(request.target, request.threads)
-    if request.inputs and not request.inputs.exists():
-        raise UsageError(f"cannot read {request.inputs}: No such file or directory")
+    hints = _read_hints(request, problem)
     _check_writable(request.out, sources=[path for path in (request.file, request.inputs) if path])
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # This takes a second to import, and a mistake in the request should not wait for that.
+    from loopwright_workers.jobs.here import tune_here
+
+    signal.signal(signal.SIGTERM, _as_ctrl_c)
     with progress_display(summary.title(problem, target)) as show:
-        result = run_job(
+        result = tune_here(
             source,
-            problem,
-            target,
-            request.budget_seconds,
-            request.ranges,
-            request.inputs,
+            sizes=problem.sizes,
+            target=target,
+            budget_seconds=request.budget_seconds,
+            database_url=None,
+            constant=problem.constant,
+            ranges=hints.ranges,
+            inputs=hints.samples,
             time_plain_loops=True,
             on_progress=show,
         )
@@ -64,6 +70,11 @@ def run(request: Request, *, as_json: bool) -> None:
         sys.exit(INTERRUPTED)
 
 
+def _as_ctrl_c(_: int, frame: FrameType | None) -> None:
+    handler = signal.getsignal(signal.SIGINT)  # A shell starts background commands with it ignored.
+    (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
+
+
 def _read_operator(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -72,6 +83,17 @@ def _read_operator(path: Path) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise OperatorError("the file is not UTF-8 text; save it as UTF-8") from None
+
+
+def _read_hints(request: Request, problem: Problem) -> Hints:
+    try:
+        hints = Hints(request.ranges, load_samples(request.inputs.read_bytes()) if request.inputs else {})
+        validate_hints(problem.operator, problem.sizes, hints)
+    except OSError as error:
+        raise UsageError(f"cannot read {request.inputs}: {error.strerror}") from None
+    except TuningError as error:
+        raise UsageError(str(error)) from None
+    return hints
 
 
 def _check_writable(out: Path, sources: list[Path]) -> None:
