@@ -1,6 +1,5 @@
 """What is to be tuned."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,16 +40,13 @@ class Task:
     def has_empty_results(self) -> bool:
         return all(0 in shape for shape in self.problem.result_shapes)
 
-    @property
+    @cached_property
     def generous_seconds(self) -> float:
         """More than a call of any sensible kernel takes: the limit while there is none to compare with."""
         return 2.0 + (self.problem.operations + self.problem.bytes_moved) / _SLOWEST_WORK_PER_SECOND
 
     def require_memory(self) -> None:
-        problem = self.problem
-        tensors = (*problem.operator.inputs, *problem.operator.results)
-        shapes = (*(problem.input_shapes[tensor.name] for tensor in problem.operator.inputs), *problem.result_shapes)
-        size = sum(tensor.dtype.bytes * math.prod(shape) for tensor, shape in zip(tensors, shapes, strict=True))
+        size = self.problem.bytes_moved
         if size * _TENSOR_COPIES > (usable := usable_memory()):
             raise TuningError(
                 f"the inputs and results take {size / 2**30:,.1f} GiB, and checking a kernel needs {_TENSOR_COPIES} "

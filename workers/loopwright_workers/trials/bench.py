@@ -58,7 +58,7 @@ class Bench:
         self._challenger = None
         seconds: list[float] = []
         try:
-            call = self._bind(artifact, self._arguments, self._outputs)
+            call = Call(artifact, self._arguments, self._outputs, bind=True, limit_seconds=self._lenient(limit_seconds))
             call.limit_seconds = limit_seconds
             verdict = self._checker.check(lambda _: seconds.append(call.once()), _arrays(self._outputs))
         except ArtifactError as error:
@@ -83,18 +83,20 @@ class Bench:
         trespass = self._challenger.call.trespass()
         return Trespassed(trespass) if trespass else measured
 
-    def confirm(self) -> Passed | Wrong | Trespassed:
+    def confirm(self) -> Passed | Wrong | Trespassed | Refused:
         """A winner's further checks. Each puts the tensors in other places, to try what the code assumes of them."""
         assert self._challenger is not None
         try:
             return self._check_other_inputs(self._challenger) or self._check_same_bits(self._challenger) or Passed()
+        except ArtifactError as error:
+            return Refused(str(error), internal=True)
         except IndexError as error:
             return Wrong(f"it raised an IndexError on valid inputs: {error}")
 
     def crown(self) -> Passed:
         assert self._challenger is not None
         self._winner = self._challenger
-        self._winner.call.limit_seconds = max(self._winner.call.limit_seconds, self._task.generous_seconds)
+        self._winner.call.limit_seconds = self._lenient(self._winner.call.limit_seconds)
         return Passed()
 
     def vacate(self) -> Passed:
@@ -103,10 +105,11 @@ class Bench:
 
     def _check_other_inputs(self, entrant: _Entrant) -> Wrong | Trespassed | None:
         outputs = self._new_outputs(Placement.SKEWED)
+        limit = self._lenient(entrant.call.limit_seconds)
         trespasses: list[str | None] = []
 
         def run(arguments: Arguments) -> None:
-            call = self._bind(entrant.artifact, _guard(arguments, Placement.LOW), outputs)
+            call = Call(entrant.artifact, _guard(arguments, Placement.LOW), outputs, bind=True, limit_seconds=limit)
             call.once()
             trespasses.append(call.trespass())
 
@@ -116,14 +119,21 @@ class Bench:
         return None if verdict.fault is None else Wrong(verdict.fault)
 
     def _check_same_bits(self, entrant: _Entrant) -> Wrong | Trespassed | None:
-        """Call it again unbound, which also puts the constant inputs under guard, and with other poison."""
+        """Call it again from its file, with other poison, and unbound, which puts the constant inputs under guard."""
         entrant.call.once()
         outputs = self._new_outputs(Placement.HIGH)
         for first, second in zip(self._outputs, outputs, strict=True):
             np.invert(first.bytes, out=second.bytes)
         arguments = _guard(self._checker.arguments, Placement.SKEWED)
-        limit = self._task.generous_seconds + entrant.call.limit_seconds
-        call = Call(entrant.artifact, arguments, outputs, bind=False, limit_seconds=limit, poison=0x7E)
+        limit = self._lenient(entrant.call.limit_seconds)
+        call = Call(
+            Artifact.from_bytes(entrant.artifact.to_bytes()),
+            arguments,
+            outputs,
+            bind=False,
+            limit_seconds=limit,
+            poison=0x7E,
+        )
         call.once()
         if trespass := call.trespass():
             return Trespassed(trespass)
@@ -134,10 +144,9 @@ class Bench:
                 return Wrong(f"two calls on the same inputs gave different bits, first at {tensor.name}[{index}]")
         return None
 
-    def _bind(self, artifact: Artifact, arguments: Arguments, outputs: Sequence[GuardedArray]) -> Call:
-        # Preparing may take far longer than a call.
-        limit = self._task.generous_seconds + (self._challenger.call.limit_seconds if self._challenger else 0)
-        return Call(artifact, arguments, outputs, bind=True, limit_seconds=limit)
+    def _lenient(self, limit_seconds: float) -> float:
+        """The limit for what is not being timed, such as preparing constants, and for a winner."""
+        return limit_seconds + self._task.generous_seconds
 
     def _new_outputs(self, placement: Placement) -> list[GuardedArray]:
         problem = self._task.problem

@@ -50,13 +50,17 @@ class Builders:
         for process in self._idle:
             process.send(Compiler, compile, task)
 
-    def submit(self, schedule: str, limit_seconds: float) -> None:
+    def reserve(self, count: int) -> None:
+        """Have at least this many processes, so that they are warm when they are needed."""
         assert self._compiler is not None
+        while len(self._idle) + len(self._busy) < count:
+            self._idle.insert(0, _start())
+            self._idle[0].send(Compiler, *self._compiler)
+
+    def submit(self, schedule: str, limit_seconds: float) -> None:
         while self._idle and not self._idle[-1].is_alive:
             self._idle.pop().close()
-        if not self._idle:
-            self._idle.append(_start())
-            self._idle[-1].send(Compiler, *self._compiler)
+        self.reserve(self.pending + 1)
         process = self._idle.pop()
         self._busy[process] = _Order(schedule, self._clock(), limit_seconds)
         process.send(Compiler.build, schedule)
@@ -88,12 +92,13 @@ class Builders:
     def paused(self) -> Iterator[None]:
         """Leave the cores to someone else. The time does not count against any build."""
         started = time.monotonic()
-        for process in self._busy:
+        processes = (*self._idle, *self._busy)  # An idle one may still be starting.
+        for process in processes:
             process.pause()
         try:
             yield
         finally:
-            for process in self._busy:
+            for process in processes:
                 process.resume()
             self._paused_seconds += time.monotonic() - started
 

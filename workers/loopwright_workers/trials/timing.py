@@ -21,6 +21,9 @@ _WARM_UP_BELOW_SECONDS: Final = 0.003
 
 _FRESH_SECONDS: Final = 1.0
 _HOPELESS_RATIO: Final = 4.0
+_HOPELESS_SECONDS: Final = 0.04
+"""A kernel whose checked call was slower than both of these is not called again."""
+
 _CONTENDER_RATIO: Final = 1.5
 _SCREENING_SECONDS: Final = 0.02
 _MOST_SAMPLES: Final = 9
@@ -71,7 +74,7 @@ def measure(watch: Stopwatch, allowance_seconds: float) -> Measured:
 def challenge(challenger: Stopwatch, winner: Stopwatch, allowance_seconds: float) -> Measured:
     """Time a candidate, spending little on it unless it could beat the winner."""
     best = winner.present_seconds()
-    if challenger.first_seconds > max(_HOPELESS_RATIO * best, _SCREENING_SECONDS):
+    if challenger.first_seconds > max(_HOPELESS_RATIO * best, _HOPELESS_SECONDS):
         return Measured(challenger.first_seconds, 1, challenger.first_seconds / best)
     deadline = challenger.clock() + _SCREENING_SECONDS
     samples = [challenger.sample()]

@@ -42,6 +42,7 @@ _FINALISTS: Final = 3
 _FINALIST_RATIO: Final = 1.08
 _FINAL_SHARE: Final = 0.06
 _MOST_FINAL_SECONDS: Final = 6.0
+_PLAIN_SHARE: Final = 0.15
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +93,10 @@ class _Job:
         self._status = Status()
         self._budget_seconds = reporter.pulse(self._status)
         self._contest = Contest(plan.task, rig.runner, reporter, self._status, self._quiet)
-        self._supply = Supply(rig.builders, min(len(os.sched_getaffinity(0)), _MOST_BUILDERS))
-        self._entries: dict[str, Entry] = {}
+        self._width = min(len(os.sched_getaffinity(0)), _MOST_BUILDERS)
+        self._supply = Supply(rig.builders, self._width)
+        self._yardsticks: dict[str, Entry] = {}
+        """The default and plain loops, by schedule."""
         self._default: str | None = None
         self._has_turn = False
 
@@ -132,6 +135,10 @@ class _Job:
             return False
         plan, task = self._plan, self._plan.task
         self._status.phase = "searching"
+        # The search is slow to start, so give the other cores something to do meanwhile.
+        self._rig.builders.reserve(self._width)
+        if plan.time_plain_loops:
+            self._supply.order(PLAIN_LOOPS)
         if plan.incumbent is not None:
             self._supply.order(plan.incumbent.schedule)  # This compiler may make better code of it.
         self._pulse()
@@ -147,15 +154,12 @@ class _Job:
         """Race the closest rivals again, at more length. Plain loops come last, since they may cost the process."""
         self._status.phase = "confirming"
         if self._contest.winner is None:
-            self._supply.order(PLAIN_LOOPS)  # A slow kernel is better than none.
-            while self._supply.is_under_way(PLAIN_LOOPS) and self._contest.winner is None:
-                self._step()
+            if plain := self._untried_plain_loops():  # A slow kernel is better than none.
+                self._contest.enter(plain)
             return
-        if self._plan.time_plain_loops:
-            self._supply.order(PLAIN_LOOPS)
         rivals = self._contest.runners_up(_FINALIST_RATIO)[:_FINALISTS]
         # The default too, since its score may rest on a long chain of races, and the summary shows it.
-        rivals += [entry for schedule, entry in self._entries.items() if schedule == self._default]
+        rivals += [entry for schedule, entry in self._yardsticks.items() if schedule == self._default]
         deadline = time.monotonic() + min(self._remaining() - self._plain_seconds(), self._final_seconds())
         for place, rival in enumerate(rivals):
             share = (deadline - time.monotonic()) / (len(rivals) - place)
@@ -163,18 +167,17 @@ class _Job:
             if seconds is not None and 6 * seconds < share and not self._contest.is_winner(rival):
                 self._contest.rematch(rival, share - 2 * seconds)
                 self._pulse()
-        self._time_plain_loops()
+        if self._plan.time_plain_loops and (plain := self._untried_plain_loops()):
+            self._status.plain_cut_off = not self._contest.enter_with_limit(plain, PLAIN_LIMIT_SECONDS)
 
-    def _time_plain_loops(self) -> None:
-        while self._plan.time_plain_loops and self._supply.is_under_way(PLAIN_LOOPS):
-            built = self._supply.next(PULSE_SECONDS)
-            if built is not None and built.schedule == PLAIN_LOOPS:
-                if isinstance(built.result, Artifact):
-                    entry = self._entries[PLAIN_LOOPS] = Entry(PLAIN_LOOPS, built.result)
-                    if not self._contest.has_tried(entry):
-                        self._status.plain_cut_off = not self._contest.enter_with_limit(entry, PLAIN_LIMIT_SECONDS)
-                return
+    def _untried_plain_loops(self) -> Entry | None:
+        self._supply.order(PLAIN_LOOPS)
+        while self._supply.is_under_way(PLAIN_LOOPS):
+            if (built := self._supply.next(PULSE_SECONDS)) and built.schedule == PLAIN_LOOPS:
+                self._supply.settle(built.schedule, self._try(built))
             self._pulse()
+        plain = self._yardsticks.get(PLAIN_LOOPS)
+        return None if plain is None or self._contest.has_tried(plain) else plain
 
     def _step(self) -> None:
         """Give the next candidate its trial, if one is compiled within a moment."""
@@ -193,7 +196,9 @@ class _Job:
             return None
         entry = Entry(built.schedule, built.result, built.knobs)
         if built.schedule in (self._default, PLAIN_LOOPS):
-            self._entries[built.schedule] = entry
+            self._yardsticks[built.schedule] = entry
+        if built.schedule == PLAIN_LOOPS and built.schedule != self._default and not built.knobs:
+            return None  # Their turn comes at the end.
         if not self._contest.has_tried(entry):
             self._contest.enter(entry)
         return self._contest.score(entry)
@@ -218,12 +223,12 @@ class _Job:
 
     def _report(self) -> None:
         status = self._status
-        if self._default in self._entries:
-            status.default_seconds = self._contest.seconds(self._entries[self._default])
+        if self._default in self._yardsticks:
+            status.default_seconds = self._contest.seconds(self._yardsticks[self._default])
         if status.plain_cut_off:
             status.plain_seconds = PLAIN_LIMIT_SECONDS
-        elif PLAIN_LOOPS in self._entries:
-            status.plain_seconds = self._contest.seconds(self._entries[PLAIN_LOOPS])
+        elif PLAIN_LOOPS in self._yardsticks:
+            status.plain_seconds = self._contest.seconds(self._yardsticks[PLAIN_LOOPS])
         self._budget_seconds = self._reporter.pulse(status)
 
     def _goes_on(self, needed_seconds: float) -> bool:
@@ -238,7 +243,8 @@ class _Job:
         """What to set aside for plain loops, which are seldom a hundred times slower than the winner."""
         if not self._plan.time_plain_loops:
             return 0.0
-        return min(0.1 + 100 * (self._status.best_seconds or 0), PLAIN_LIMIT_SECONDS)
+        wanted = min(100 * (self._status.best_seconds or 0), PLAIN_LIMIT_SECONDS)
+        return 0.1 + min(wanted, _PLAIN_SHARE * self._budget_seconds)
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._plan.started
