@@ -87,6 +87,8 @@ def apply_float(operation: str, operands: Sequence[Value], dtype: DType, reorder
     if magnitude.max(initial=0) < form.largest / 2:
         return bounded(nominal, error)
     error = np.where(np.isfinite(nominal), error, 0 if inherited is None else inherited)
+    if reordered:
+        error = np.where(np.isfinite(magnitude) & (magnitude > form.largest), np.inf, error)
     # A product that is fused with an addition can come back from just past the limit.
     return overflow(nominal, error, form, margin=2 if operation == "mul" else 1)
 
@@ -138,8 +140,10 @@ def _inherited_error(operation: str, nominal: Array, operands: Sequence[Value], 
     unknown: Array = reduce(np.logical_or, (operand.unknown for operand in operands))
     if operation == "div" and right.error is not None:
         unknown = unknown | (right.uncertain & (np.abs(right.nominal) <= right.error))
-    if operation == "pow" and left.error is not None:
-        choices[0].append(np.clip(0, *choices[0]))
+    if operation == "pow":
+        # 0 ** y is an extreme, and x ** 0 and 1 ** y are 1 even for NaN.
+        for choice, specials in zip(choices, ((0, 1), (0,)), strict=True):
+            choice += [np.clip(special, *choice) for special in specials if len(choice) == 2]
     function = _FUNCTIONS[operation][0]
     error = spread(nominal, (function(*corner) for corner in itertools.product(*choices)))
     return np.where(unknown, np.inf, error) if unknown.any() else error
@@ -156,4 +160,5 @@ def _divide_with_remainder(operation: str, operands: Sequence[Value], dtype: DTy
     if operation == "floordiv":
         form = FORMATS[dtype.bits]
         error = error + np.where(np.abs(nominal) > form.integers / 4, 4 * form.roundoff * np.abs(nominal), 0)
-    return bounded(nominal, error)
+    # Against an infinite divisor the result jumps with the dividend's sign, which the quotient does not show.
+    return bounded(nominal, error).unknown_where(np.isinf(right.nominal) & left.uncertain)

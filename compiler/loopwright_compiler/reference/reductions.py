@@ -118,8 +118,9 @@ def _contract(block: Block, *factors: Array) -> Array:
 
 def product_of(blocks: Iterable[Block], dtype: DType) -> Value:
     total: Any = exact(1, dtype).nominal
-    rising: Any = 1.0  # The products of the magnitudes above and below 1: the extremes of any partial product.
-    falling: Any = 1.0
+    # The products of the magnitudes above and below 1: the extremes of any partial product.
+    rising: Any = np.ones(())
+    falling: Any = np.ones(())
     upper: Any = 1.0
     count: Any = 0
     uncertain: Any = np.asarray(False)
@@ -158,7 +159,6 @@ def extreme_of(blocks: Iterable[Block], dtype: DType, greatest: bool) -> Value:
         best = function.reduce(block.flat(term.nominal))
         least = most = best
         if term.error is not None:
-            # A step that may or may not be taken has both the identity and its own term as ends.
             least, most = (function.reduce(block.flat(end)) for end in _ends_if_present(block, identity, dtype))
             if dtype.is_float:
                 doubtful = block.terms[0].unknown | (term.unknown & np.isnan(block.terms[0].nominal))
@@ -168,6 +168,7 @@ def extreme_of(blocks: Iterable[Block], dtype: DType, greatest: bool) -> Value:
 
 
 def _ends_if_present(block: Block, identity: Value, dtype: DType) -> tuple[Array, Array]:
+    """A step that may or may not be taken reaches both its own term and the identity."""
     low, high = ends(block.terms[0], dtype)
     if block.present is None:
         return low, high

@@ -15,8 +15,9 @@ from loopwright_workers.checking.hints import Hints, all_sizes, settle_hints
 from loopwright_workers.checking.inputs import InputMaker, Style
 
 # In the reference's units of work, which are elements computed.
-_SURVEY_WORK: Final = 12e6
+_SURVEY_WORK: Final = 16e6
 _GOOD_ENOUGH: Final = 0.9
+_CLEARLY_BETTER: Final = 1.05
 _LOOSE: Final = 2.0**-8
 _LONGEST_EXACT_SUM: Final = 1 << 20
 """A sum of more small integers than this may leave the range in which f32 is exact."""
@@ -111,7 +112,7 @@ class Checker:
             score, complaint = self._judge(case)
             if complaint:
                 complaints.append(complaint)
-            elif best is None or score > best[0]:
+            elif best is None or score > best[0] * _CLEARLY_BETTER:
                 best = score, case
             if score >= _GOOD_ENOUGH:
                 break

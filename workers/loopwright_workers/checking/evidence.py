@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Final
 
 import numpy as np
@@ -34,18 +34,24 @@ class Evidence:
             self.places, self.expected = self._evaluate_grid(corners)
 
     def survey(self, work: float, rng: np.random.Generator) -> None:
-        """Add points for about this much work: grids that take in the edges, and a line along each axis.
+        """Add points for about this much work: patches, grids that take in the edges, and a line along each axis.
 
-        The points of a grid share most of their work. A line meets every tile, whatever the tile's size.
+        The points of a grid share most of their work, and a stencil's only if they are neighbours, as in a patch. A
+        line meets every tile, whatever the tile's size.
         """
         if len(self.places) == self.size:
             return
-        lines = [_lines(self.shape, axis, rng) for axis, extent in enumerate(self.shape) if extent > 2]
-        if sum(extent > 1 for extent in self.shape) == 1 or self.size <= _LARGEST_GRID // _GROWTH:
-            lines = []
-        plans = [(_grids(self.shape, rng), work / 2 if lines else work)]
-        found = []
-        for grids, allowance in plans + [(line, work / 2 / len(lines)) for line in lines]:
+        plans = [_grids(self.shape, _GROWTH**2, _spots, rng)]
+        if self.size > _LARGEST_GRID:
+            plans.insert(0, _grids(self.shape, _GROWTH**4, _neighbours, rng))
+        if self.size > _LARGEST_GRID // _GROWTH and sum(extent > 1 for extent in self.shape) > 1:
+            plans += [_lines(self.shape, axis, rng) for axis, extent in enumerate(self.shape) if extent > 2]
+        found: list[tuple[Array, Value]] = []
+        hard_limit = self._reference.work + _GROWTH * work
+        for grids in plans:
+            if self._reference.work > hard_limit:
+                break
+            allowance = work / len(plans)
             for grid in grids:
                 before = self._reference.work
                 found.append(self._evaluate_grid(grid))
@@ -97,9 +103,18 @@ class Evidence:
             return 0, "is 0 everywhere" if finite.all() else "is 0, NaN or infinite everywhere"
         if not nominal[sharp].any():
             return 0, "is lost in rounding: its error bounds are as large as its values"
-        varied = self.size == 1 or np.ptp(nominal[sharp]) > 0
-        # An infinity among good numbers is most often a mask, and meant.
-        return float(np.mean(sharp | (np.isinf(nominal) & (radius == 0)))) / (1 if varied else 4), None
+        # -inf among good numbers is most often a mask, and meant.
+        decisive = np.mean(sharp | (np.isneginf(nominal) & (radius == 0)))
+        return float(decisive) * self._variety(nominal[sharp]), None
+
+    def _variety(self, numbers: Array) -> float:
+        """Less than 1 for a result that is constant or saturated, and so hides what went into it."""
+        low, high = numbers.min(), numbers.max()
+        if low == high:
+            return 1 if self.size == 1 else 1 / 4
+        if self.dtype == bool or self.size < _GROWTH**2:
+            return 1
+        return min(1, 1 / 2 + 2 * float(np.mean((low < numbers) & (numbers < high))))
 
     def _evaluate_grid(self, grid: list[Array]) -> tuple[Array, Value]:
         coordinates = np.ix_(*(np.asarray(axis, np.int64) for axis in grid))
@@ -112,19 +127,27 @@ class Evidence:
         self.expected = concatenate([self.expected, *(value for _, value in found)]).map(lambda field: field[first])
 
 
-def _grids(shape: tuple[int, ...], rng: np.random.Generator) -> Iterator[list[Array]]:
-    """Ever larger grids, each with coordinates of its own."""
-    points = _GROWTH**2
+def _grids(
+    shape: tuple[int, ...],
+    points: int,
+    pick: Callable[[int, int, np.random.Generator], Array],
+    rng: np.random.Generator,
+) -> Iterator[list[Array]]:
+    """Ever larger grids from this many points up, each with coordinates of its own."""
     while points <= _LARGEST_GRID:
         counts = [1] * len(shape)
         axes = itertools.cycle(reversed(range(len(shape))))
         while math.prod(counts) < min(points, math.prod(shape)):
             axis = next(axes)
             counts[axis] = min(2 * counts[axis], shape[axis])
-        yield [_spots(extent, count, rng) for extent, count in zip(shape, counts, strict=True)]
+        yield [pick(extent, count, rng) for extent, count in zip(shape, counts, strict=True)]
         if points >= math.prod(shape):
             return
         points *= _GROWTH
+
+
+def _neighbours(extent: int, count: int, rng: np.random.Generator) -> Array:
+    return np.arange(count) + rng.integers(extent - count + 1)
 
 
 def _spots(extent: int, count: int, rng: np.random.Generator) -> Array:

@@ -34,6 +34,7 @@ FALLBACKS: Final = (
     Style(1, 200, signed=False),
     Style(1, 200),
     Style(0.01, 0.1),
+    Style(0.0002, 0.001),
     Style(0.97, 1.03),
     Style(0, 3, kind="sparse"),
     Style(0.25, 1, kind="special"),
@@ -88,7 +89,8 @@ class InputMaker:
         if dtype.kind == "bool":
             return rng.random(shape, np.float32) < (_RARE if style.kind == "sparse" else 0.5 if style.signed else 0.9)
         if parameter.shape is None:  # A scalar is usually a scale, a count or an epsilon.
-            return rng.uniform(0.25, 1) if dtype.is_float and style.kind != "whole" else rng.integers(2, 5)
+            whole = not dtype.is_float or style.kind in ("whole", "sparse")
+            return rng.integers(2, 5) if whole else rng.uniform(style.low, style.high)
         if style.kind in ("whole", "sparse"):
             low = -style.high if style.signed else style.low
             numbers = rng.integers(int(max(low, limits_of(dtype)[0])), int(style.high), shape, np.int8, endpoint=True)
