@@ -91,6 +91,14 @@ def test_a_wrong_baseline_is_exposed_by_a_right_kernel(checker):
     assert judge(checker.check, matmul, PRODUCT) == PASSED
 
 
+def test_the_doubt_is_repeated_when_a_wrong_kernel_exposed_the_baseline(checker):
+    assert judge(checker.check, dropping_a_term_at(123, 234), PRODUCT) == PASSED
+    verdict = judge(checker.check, dropping_a_term_at(55, 66), PRODUCT)
+    assert (verdict.fault[:9], verdict.baseline_fault[:11]) == ("C[55, 66]", "C[123, 234]")
+    assert judge(checker.check, matmul, PRODUCT) == Verdict(None, verdict.baseline_fault)
+    assert judge(checker.check, matmul, PRODUCT) == PASSED
+
+
 @pytest.mark.parametrize("garbage", [np.nan, np.inf, 1e6])
 def test_garbage_in_one_element_never_becomes_the_baseline(checker, garbage):
     def kernel(A, B):

@@ -31,8 +31,8 @@ _FIRST_BATCH: Final = 8
 class Verdict:
     """`fault` names the first wrong element, and is None for a candidate that passed.
 
-    `baseline_fault` is set when this candidate showed that the baseline was wrong; if it passed, it has taken its
-    place. Every kernel that passed before is then in doubt: check it again before it is served.
+    `baseline_fault` is set for the candidate that showed the baseline to be wrong, and for the one that takes its
+    place, if that is another. Every kernel that passed before is then in doubt: check it again before it is served.
     """
 
     fault: str | None = None
@@ -48,6 +48,7 @@ class Case:
         self._rng = np.random.default_rng(seed)
         self.evidence = [Evidence(self._reference, result) for result in range(len(operator.results))]
         self._baselines: list[Baseline] = []
+        self._baseline_fault: str | None = None
 
     def survey(self, work: float) -> None:
         for evidence in self.evidence:
@@ -86,10 +87,10 @@ class Case:
             if verdict != Verdict():
                 break
         if verdict.baseline_fault:
-            self._baselines = []
+            self._baselines, self._baseline_fault = [], verdict.baseline_fault
         if verdict.fault or self._baselines:
             return verdict
-        return Verdict(self._adopt(run, outputs), verdict.baseline_fault)
+        return Verdict(self._adopt(run, outputs), self._baseline_fault)
 
     def _adopt(self, run: Run, outputs: Sequence[Array]) -> str | None:
         """Make these outputs the baseline, unless a closer look finds a fault."""
