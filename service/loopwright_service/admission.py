@@ -27,7 +27,10 @@ def read(store: Store, fleet: Fleet, body: NewJob) -> Order:
     _check_ranges(problem, body)
     key = Key(problem.operator.id, problem.sizes, body.target, body.threads, problem.constant, body.numerics, body.chip)
     ranges = {name: (low, high) for name, (low, high) in body.ranges.items()}
-    return Order(problem, JobRequest(fleet.place(key), source, body.budget_seconds, body.priority, ranges, body.inputs))
+    request = JobRequest(
+        fleet.place(key), source, body.budget_seconds, body.priority, ranges, body.inputs, problem.operator.name
+    )
+    return Order(problem, request)
 
 
 def admit(store: Store, order: Order) -> JobRequest:

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Mapping
-from http import HTTPStatus
+from http import HTTPMethod, HTTPStatus
 from typing import Any, Final
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 
 from loopwright_runtime.errors import OperatorError
 from loopwright_store import DatabaseError
@@ -67,10 +68,18 @@ async def _refusal(_: Request, error: Refusal) -> Response:
 
 
 async def _routing_error(request: Request, error: HTTPException) -> Response:
-    detail = error.detail
-    if error.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
-        detail = f"there is no route {request.method} {request.scope['path']}; /openapi.json lists the routes"
-    return respond(error.status_code, detail, error.headers)
+    path = request.scope["path"]
+    if error.status_code == HTTPStatus.NOT_FOUND:
+        return respond(404, f"there is no route {path}; /openapi.json lists the routes")
+    if error.status_code == HTTPStatus.METHOD_NOT_ALLOWED:
+        # Starlette names only the methods of the first route that has this path.
+        allowed = ", ".join(method for method in sorted(HTTPMethod) if _has_route(request, method))
+        return respond(405, f"{path} takes {allowed}, not {request.method}", {"Allow": allowed})
+    return respond(error.status_code, error.detail, error.headers)
+
+
+def _has_route(request: Request, method: str) -> bool:
+    return any(route.matches({**request.scope, "method": method})[0] is Match.FULL for route in request.app.routes)
 
 
 async def _invalid_request(_: Request, error: RequestValidationError) -> Response:

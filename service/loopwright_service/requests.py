@@ -1,9 +1,10 @@
 """What requests may hold."""
 
 import base64
+from math import isfinite
 from typing import Annotated, Final, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from loopwright_runtime.target import INSTRUCTION_SETS
 from loopwright_service import limits
@@ -19,10 +20,16 @@ def _ordered(bounds: list[float]) -> list[float]:
     return bounds
 
 
+def _bound(value: object) -> float:
+    # Integers stay integers: a float cannot hold every bound of an i64.
+    if (type(value) is int and -_INT64_MAX - 1 <= value <= _INT64_MAX) or (type(value) is float and isfinite(value)):
+        return value
+    raise ValueError("a bound is a finite float, or an integer of up to 64 bits")
+
+
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Size = Annotated[int, Field(ge=0, le=_INT64_MAX)]
-# Integers stay integers: a float cannot hold every bound of an i64.
-Bound = Annotated[int, Field(ge=-_INT64_MAX - 1, le=_INT64_MAX)] | float
+Bound = Annotated[int | float, BeforeValidator(_bound)]
 Range = Annotated[list[Bound], Field(min_length=2, max_length=2), AfterValidator(_ordered)]
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from loopwright_compiler.language import tree
+from loopwright_runtime.errors import ScheduleError
 from loopwright_service import answers, sources
 from loopwright_service.fleet import Fleet
 from loopwright_store import Job, Key, Page, Trial, Winner, Worker
@@ -13,7 +14,7 @@ def operator(source: str) -> answers.Operator:
     return answers.Operator(
         id=parsed.id,
         name=parsed.name,
-        docstring=parsed.docstring and parsed.docstring.encode(errors="backslashreplace").decode(),
+        docstring=parsed.docstring,
         source=source,
         sizes={parameter.size.name: parameter.default for parameter in parsed.sizes},
         inputs=[_tensor(tensor) for tensor in parsed.inputs],
@@ -24,6 +25,7 @@ def operator(source: str) -> answers.Operator:
 
 def job(record: Job, fleet: Fleet, source: str | None = None) -> answers.Job:
     """`source` is the text of a caller who shares the job, and may use other names."""
+    name = record.name if source is None else sources.parse(source).name
     source = source or record.source
     best = None
     if record.best is not None:
@@ -32,7 +34,7 @@ def job(record: Job, fleet: Fleet, source: str | None = None) -> answers.Job:
     return answers.Job(
         **_key(record.key),
         id=record.id,
-        name=record.name,
+        name=name,
         source=source,
         state=record.state,
         waiting=fleet.obstacle(record),
@@ -56,12 +58,16 @@ def job(record: Job, fleet: Fleet, source: str | None = None) -> answers.Job:
 
 def trial(record: Trial, source: str) -> answers.Trial:
     result = record.result
+    try:
+        schedule = sources.in_names_of(source, result.schedule)
+    except ScheduleError:  # The compiler refused it too, so it has no canonical form, and was stored as written.
+        schedule = result.schedule
     return answers.Trial(
         number=record.number,
         outcome=result.outcome,
         seconds=result.seconds,
         detail=result.detail,
-        schedule=sources.in_names_of(source, result.schedule),
+        schedule=schedule,
         knobs=dict(result.knobs),
         elapsed_seconds=record.elapsed_seconds,
     )

@@ -99,7 +99,7 @@ def submit(session: Session, request: JobRequest) -> JobRow:
         created_at=now(session),
         ranges=dict(request.ranges),
         sample=sample,
-        name=operator.name,
+        name=request.name or operator.name,
         source=request.source,
     )
     session.add(row)

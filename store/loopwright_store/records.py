@@ -43,6 +43,8 @@ class JobRequest:
     priority: int = 0
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     inputs: bytes | None = field(default=None, repr=False)
+    name: str | None = None
+    """What `source` calls the operator, since its id leaves that out. By default, the name that it was added under."""
 
 
 @dataclass(frozen=True, slots=True)
