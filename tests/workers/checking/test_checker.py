@@ -93,8 +93,8 @@ def test_a_wrong_baseline_is_exposed_by_a_right_kernel(checker):
 
 def test_the_doubt_is_repeated_when_a_wrong_kernel_exposed_the_baseline(checker):
     assert judge(checker.check, dropping_a_term_at(123, 234), PRODUCT) == PASSED
-    verdict = judge(checker.check, dropping_a_term_at(55, 66), PRODUCT)
-    assert (verdict.fault[:9], verdict.baseline_fault[:11]) == ("C[55, 66]", "C[123, 234]")
+    verdict = judge(checker.check, dropping_a_term_at(57, 94), PRODUCT)
+    assert (verdict.fault[:9], verdict.baseline_fault[:11]) == ("C[57, 94]", "C[123, 234]")
     assert judge(checker.check, matmul, PRODUCT) == Verdict(None, verdict.baseline_fault)
     assert judge(checker.check, matmul, PRODUCT) == PASSED
 
