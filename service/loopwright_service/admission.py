@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from loopwright_compiler import Problem, specialize
+from loopwright_compiler import Problem
 from loopwright_service import limits, sources
 from loopwright_service.fleet import Fleet
 from loopwright_service.problems import Refusal
@@ -22,8 +22,7 @@ class Order:
 def read(store: Store, fleet: Fleet, body: NewJob) -> Order:
     source = body.source if body.operator is None else posted_source(store, body.operator, missing_status=422)
     assert source is not None
-    problem = specialize(sources.parse(source), body.sizes, body.constant)
-    problem.require_all_sizes()
+    problem = sources.specialized(source, tuple(body.sizes.items()), frozenset(body.constant))
     _check_ranges(problem, body)
     key = Key(problem.operator.id, problem.sizes, body.target, body.threads, problem.constant, body.numerics, body.chip)
     ranges = {name: (low, high) for name, (low, high) in body.ranges.items()}

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from loopwright_compiler import translate_schedule
+from loopwright_compiler import Problem, specialize, translate_schedule
 from loopwright_compiler.language import canonical_source, parse_operator
 from loopwright_compiler.language.tree import Operator
 from loopwright_store import Operator as StoredOperator
@@ -17,6 +17,13 @@ def parse(source: str) -> Operator:
 def stored(source: str) -> StoredOperator:
     operator = parse(source)
     return StoredOperator(operator.id, operator.name, source, canonical_source(source))
+
+
+@lru_cache(maxsize=256)
+def specialized(source: str, sizes: tuple[tuple[str, int], ...], constant: frozenset[str]) -> Problem:
+    problem = specialize(parse(source), dict(sizes), sorted(constant))
+    problem.require_all_sizes()
+    return problem
 
 
 @lru_cache(maxsize=1024)
