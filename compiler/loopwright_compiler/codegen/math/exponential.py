@@ -21,7 +21,7 @@ from loopwright_runtime.dtypes import F32, F64
 # Where each function has rounded to 1.
 _SIGMOID_LIMIT: Final = {F32: 18, F64: 38}
 _TANH_LIMIT: Final = {F32: 10, F64: 20}
-_ERF_LIMIT: Final = {F32: 4.5, F64: 6.5}
+_ERF_LIMIT: Final = {F32: 4, F64: 6}
 
 
 def _nearest_multiple(x: Expr, step: float, offset: int) -> tuple[Expr, Expr]:
