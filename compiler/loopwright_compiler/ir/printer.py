@@ -5,7 +5,7 @@ from typing import Final, assert_never
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Fold, Load, Op, Sum, Var
-from loopwright_compiler.ir.stmt import Allocate, Block, For, If, Lanes, Let, Produce, Stmt, Store, is_nothing
+from loopwright_compiler.ir.stmt import Allocate, AllReduce, Barrier, Block, For, If, Lanes, Launch, Let, Produce, Stmt, Store, is_nothing
 from loopwright_runtime.dtypes import BOOL, F32
 
 _CONDITIONAL, _OR, _AND, _NOT, _COMPARISON, _ADDITIVE, _MULTIPLICATIVE, _UNARY, _ATOM = 0, 1, 2, 3, 4, 9, 10, 11, 12
@@ -143,5 +143,13 @@ class _Printer:
             case Produce(stage, body):
                 yield f"{indent}produce {stage}:"
                 yield from self.lines(body, depth + 1)
+            case Launch(grid, threads, body):
+                yield f"{indent}launch ({self._list(grid)}) blocks of ({self._list(threads)}) threads:"
+                yield from self.lines(body, depth + 1)
+            case Barrier():
+                yield f"{indent}barrier"
+            case AllReduce(buffers, indices, _, axes):
+                elements = self._list(tuple([Load(buffer, indices) for buffer in buffers]))
+                yield f"{indent}reduce {elements} across {self._list(axes)}"
             case _:
                 assert_never(statement)

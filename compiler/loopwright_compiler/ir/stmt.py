@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Final, Literal, TypeAlias, assert_never
 
-from loopwright_compiler.ir.expr import Buffer, Const, Expr, Var
+from loopwright_compiler.ir.expr import Buffer, Const, Expr, Reducer, Var
 
 LoopKind: TypeAlias = Literal["serial", "parallel", "unrolled"]
 
@@ -88,7 +88,37 @@ class Produce:
     body: Stmt
 
 
-Stmt: TypeAlias = Store | Block | If | For | Lanes | Let | Allocate | Produce
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Runs the body in every thread of every block of a GPU's grid. Both shapes are x, y, z, and at least 1."""
+
+    grid: tuple[Expr, ...]
+    block: tuple[Expr, ...]
+    body: Stmt
+
+
+@dataclass(frozen=True, slots=True)
+class Barrier:
+    """Every thread of the block waits here for the others, and then sees what they wrote."""
+
+
+@dataclass(frozen=True, slots=True)
+class AllReduce:
+    """Combines an element of the accumulators across threads that differ only in `axes`, and gives all the result.
+
+    Every thread of the block must arrive.
+    """
+
+    buffers: tuple[Buffer, ...]
+    indices: tuple[Expr, ...]
+    reducer: Reducer
+    axes: tuple[Var, ...]
+
+
+Stmt: TypeAlias = Store | Block | If | For | Lanes | Let | Allocate | Produce | Launch | Barrier | AllReduce
+
+BLOCK_INDICES: Final = tuple([Var((1 << 15) + n, f"blockIdx.{axis}") for n, axis in enumerate("xyz")])
+THREAD_INDICES: Final = tuple([Var((1 << 15) + 3 + n, f"threadIdx.{axis}") for n, axis in enumerate("xyz")])
 
 NOTHING: Final = Block(())
 
@@ -110,7 +140,7 @@ def when(condition: Expr, then: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
 
 def children(statement: Stmt) -> tuple[Stmt, ...]:
     match statement:
-        case Store():
+        case Store() | Barrier() | AllReduce():
             return ()
         case Block(statements):
             return statements
@@ -121,7 +151,7 @@ def children(statement: Stmt) -> tuple[Stmt, ...]:
 
 def map_children(statement: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
     match statement:
-        case Store():
+        case Store() | Barrier() | AllReduce():
             return statement
         case Block(statements):
             return block([change(part) for part in statements])
@@ -155,8 +185,33 @@ def expressions(statement: Stmt) -> tuple[Expr, ...]:
             return (value, stop)
         case Allocate(_, shape):
             return shape
-        case Block() | Produce():
+        case Launch(grid, threads):
+            return (*grid, *threads)
+        case AllReduce(_, indices):
+            return indices
+        case Block() | Produce() | Barrier():
             return ()
+        case _:
+            assert_never(statement)
+
+
+def map_expressions(statement: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
+    """The statement with its own expressions changed, and its children as they are."""
+    match statement:
+        case Store(writes):
+            return Store(tuple([Write(w.buffer, tuple(map(change, w.indices)), change(w.value)) for w in writes]))
+        case If(condition):
+            return replace(statement, condition=change(condition))
+        case For(_, start, stop):
+            return replace(statement, start=change(start), stop=change(stop))
+        case Lanes(_, _, count):
+            return replace(statement, count=change(count))
+        case Let(_, value, stop):
+            return replace(statement, value=change(value), stop=change(stop))
+        case AllReduce(_, indices):
+            return replace(statement, indices=tuple(map(change, indices)))
+        case Allocate() | Launch() | Block() | Produce() | Barrier():
+            return statement
         case _:
             assert_never(statement)
 
@@ -168,6 +223,8 @@ def free_variables(root: Stmt) -> frozenset[Var]:
         used.update(*[expr.variables for expr in expressions(statement)])
         if isinstance(statement, For | Lanes | Let):
             bound.add(statement.variable)
+        elif isinstance(statement, Launch):
+            bound.update(BLOCK_INDICES, THREAD_INDICES)
     return frozenset(used - bound)
 
 

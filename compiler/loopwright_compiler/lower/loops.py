@@ -1,0 +1,206 @@
+"""One stage's loops over one region: their variables, their extents, and the guards that they need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Final, Literal, TypeAlias
+
+from loopwright_compiler.ir import build
+from loopwright_compiler.ir.bounds import Box, Interval, Iterations
+from loopwright_compiler.ir.expr import Expr, Load, Op, Var
+from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.simplify import simplify
+from loopwright_compiler.ir.walk import nodes, substituter
+from loopwright_compiler.language.tree import INDEX
+from loopwright_compiler.lower.place import Place
+from loopwright_compiler.pipeline.stage import Numbering, Stage
+from loopwright_compiler.schedule.order import keeps_order, require_safe_order
+from loopwright_compiler.schedule.state import Fuse, Mark, Plan, Relation, Split, refusal
+from loopwright_compiler.schedule.unfold import Unfolding, highest
+from loopwright_runtime.dtypes import BOOL
+
+Kind: TypeAlias = Literal["serial", "parallel", "unrolled", "lanes", "bound"]
+
+LONGEST_UNROLL: Final = 1024
+_VECTORS_UNROLLED: Final = 4
+_VECTORS_UNROLLED_IN_REDUCTION: Final = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """`variable` runs from 0 up to `stop`. `site` is the schedule's loop that stages attach to here."""
+
+    variable: Var
+    stop: Expr
+    kind: Kind
+    reduces: bool
+    site: Var | None
+    mark: Mark | None
+    width: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Guard:
+    """One that `counts_term` picks terms of the reduction; any other picks points of the stage."""
+
+    condition: Expr
+    counts_term: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    variable: Var
+    value: Expr
+    stop: Expr
+
+
+def native_lanes(stage: Stage, vector_bytes: int) -> int:
+    """As many as fill a register with the type that the stage mostly computes in."""
+    if stage.reduction:
+        dtypes = [stage.reduction.terms[0].dtype]
+    else:
+        dtypes = [node.dtype for node in nodes(stage.values) if isinstance(node, Load | Op)]
+    dtypes = [dtype for dtype in dtypes if dtype is not INDEX and dtype is not BOOL]
+    widths = [max(dtype.bytes, 4) for dtype in dtypes if dtype.is_float] or [dtype.bytes for dtype in dtypes]
+    return max(vector_bytes // max(widths, default=4), 1)
+
+
+class StageLoops:
+    """A vectorized loop becomes a loop over vectors, in its place, and a loop over lanes, innermost of all."""
+
+    def __init__(
+        self, plan: Plan, region: Box, place: Place, numbering: Numbering, *, vector_bytes: int, block_threads: int | None
+    ) -> None:
+        self.plan, self._numbering = plan, numbering
+        stage, facts = plan.stage, place.facts
+        self._axes = dict(zip(stage.axes, region, strict=True))
+        self._reductions = dict(zip(stage.reduction_variables, stage.expressions, strict=False))
+        self._relations: list[Relation] = list(plan.relations)
+        self._facts = Iterations(self._axes, facts).facts
+        self._unfolding = self._unfold()
+        require_safe_order(plan, self._unfolding, plan.loops, plan.reordered_at)
+        leaves = self._leaves(vector_bytes, block_threads)
+        if len(self._relations) > len(plan.relations):
+            self._unfolding = self._unfold()
+        reducing = [leaf.variable for leaf in leaves if leaf.reduces and leaf.kind not in ("lanes", "bound")]
+        self.in_order = keeps_order(stage.reduction_variables, self._relations, reducing)
+        """Whether each accumulator meets its terms in the order of the text."""
+        self._values: dict[Var, Expr] = {}
+        self._named: dict[Var, Var] = {}
+        self.bindings: list[Binding] = []
+        self._leaf_order = [leaf.variable for leaf in leaves]
+        self._name_variables(leaves, place, substitutes_fused=block_threads is not None)
+        roots = {axis: span.first + self._values[axis] for axis, span in self._axes.items()}
+        self.point = tuple(roots.values())
+        """The stage's indices."""
+        self.lowered = substituter(roots | {root: self._values[root] for root in self._reductions})
+        """Turns an expression of the stage's own variables into one of these loops."""
+        self.loops = [self._loop(leaf, level, facts) for level, leaf in enumerate(leaves)]
+        self.guards = [
+            Guard(part, not self._unfolding.made_from[variable].isdisjoint(self._reductions))
+            for variable in self._unfolding.guarded
+            for part in build.conjuncts(self._values[variable] < self.lowered(self._unfolding.extents[variable]))
+        ]
+
+    def _unfold(self) -> Unfolding:
+        return Unfolding(self._axes, self._reductions, self._relations, self._facts)
+
+    def _split(self, whole: Var, factor: int, label: str, mark: Mark) -> tuple[Var, Var]:
+        outer, inner = Var(-1 - 2 * len(self._relations), whole.label), Var(-2 - 2 * len(self._relations), label)
+        self._relations.append(Split(whole, outer, inner, factor, False, mark.at))
+        return outer, inner
+
+    def _leaves(self, vector_bytes: int, block_threads: int | None) -> list[Loop]:
+        plan = self.plan
+        leaves: list[Loop] = []
+        lanes: list[Loop] = []
+        for loop in plan.loops:
+            mark, reduces, extent = plan.marks.get(loop), loop in plan.reducing, self._unfolding.extents[loop]
+            leaf, kind = loop, _kind(mark)
+            if mark and (mark.step == "vectorize" or mark.lanes):
+                longest = self._facts.upper(extent)
+                width = mark.lanes or native_lanes(plan.stage, vector_bytes)
+                if longest < width:
+                    width = min(1 << max(int(longest) - 1, 0).bit_length(), width)
+                leaf, lane = self._split(loop, width, f"{loop.label}.lane", mark)
+                lanes.append(Loop(lane, extent, "lanes", reduces, None, mark, width))
+                holds_accumulators = not reduces and any(other.reduces for other in leaves)
+                few = _VECTORS_UNROLLED_IN_REDUCTION if holds_accumulators else _VECTORS_UNROLLED
+                kind = "unrolled" if longest <= few * width and mark.step == "vectorize" else kind
+            if mark and mark.step == "cooperate":
+                turn, leaf = self._split(leaf, block_threads or 1, f"{loop.label}.thread", mark)
+                leaves.append(Loop(turn, extent, "serial", False, None, None))
+            leaves.append(Loop(leaf, extent, kind, reduces, loop, mark))
+        return leaves + lanes
+
+    def _name_variables(self, leaves: list[Loop], place: Place, *, substitutes_fused: bool) -> None:
+        """Gives every variable of the unfolding a value in terms of new loop variables and named parts of fused ones."""
+        in_scope = {loop.variable.label for loop in place.loops}
+        # A part of a fused loop is named right after the last loop that it depends on.
+        levels = {leaf.variable: level for level, leaf in enumerate(leaves)}
+        parts: dict[int, list[Var]] = {}
+        for relation in reversed(self._relations):
+            level = max(levels[product] for product in relation.products)
+            levels.update(dict.fromkeys(relation.sources, level))
+            if isinstance(relation, Fuse) and not substitutes_fused and leaves[level].kind in ("serial", "parallel"):
+                if all(self._unfolding.steps[part].variables.isdisjoint(self._axes) for part in relation.parts):
+                    parts.setdefault(level, []).extend(relation.parts)
+        for level, leaf in enumerate(leaves):
+            for variable in (leaf.variable, *parts.get(level, ())):
+                label = variable.label if variable.label not in in_scope else f"{self.plan.name}.{variable.label}"
+                in_scope.add(label)
+                self._values[variable] = self._named[variable] = self._numbering.variable(label)
+        definitions = list(reversed(self._unfolding.definitions.items()))
+        # The steps of a reduction's loops may depend on the axes, so those come first.
+        definitions.sort(key=lambda entry: self._unfolding.made_from[entry[0]].isdisjoint(self._axes))
+        for variable, definition in definitions:
+            axes = {axis: span.first + self._values[axis] for axis, span in self._axes.items() if axis in self._values}
+            value = substituter(self._values | axes)(definition)
+            if variable in self._named:
+                self.bindings.append(Binding(self._named[variable], value, self._unfolding.steps[variable]))
+            else:
+                self._values[variable] = value
+        self.bindings.sort(key=lambda binding: binding.variable.id)
+
+    def _loop(self, leaf: Loop, level: int, facts: Facts) -> Loop:
+        variable, extent = self._named[leaf.variable], self._unfolding.extents[leaf.variable]
+        stop: Expr | None = self.lowered(extent)
+        assert stop is not None
+        if any(variable.id <= other.id < self._numbering.next_id for other in stop.variables):
+            stop = highest(extent, Iterations(self.ranges(level - 1, facts), facts))
+        if stop is None:
+            vector = next((mark.at for mark in self.plan.marks.values() if mark.step == "vectorize"), None)
+            raise refusal(
+                f"the length of {self.plan.name}'s loop {leaf.variable.label} is read from a tensor, at a place that"
+                " changes in the loops or vector lanes inside it; keep those loops outside it, and vectorize another",
+                self.plan.reordered_at or vector,
+            )
+        return Loop(variable, stop, leaf.kind, leaf.reduces, leaf.site, leaf.mark, leaf.width)
+
+    def ranges(self, level: int, facts: Facts) -> Mapping[Var, Interval]:
+        """What the stage's own variables cover in one step of the loop at this level."""
+        inner = self._leaf_order[level + 1 :]
+        limit = self._named[inner[0]].id if inner else self._numbering.next_id
+        fixed = {variable: named for variable, named in self._named.items() if named.id < limit}
+        return self._unfolding.ranges(fixed, facts)
+
+    def longest(self, loop: Loop, facts: Facts) -> int:
+        """The constant bound of an unrolled loop."""
+        ceiling = facts.upper(simplify(loop.stop, facts))
+        if ceiling > LONGEST_UNROLL:
+            length = f"takes up to {ceiling} steps" if isinstance(ceiling, int) else "has no constant bound"
+            raise refusal(
+                f"{self.plan.name}'s loop {loop.variable.label} {length}, and at most {LONGEST_UNROLL} steps can be"
+                " unrolled; split it, and unroll the inner loop",
+                loop.mark and loop.mark.at,
+            )
+        return max(int(ceiling), 1)
+
+
+def _kind(mark: Mark | None) -> Kind:
+    if mark is None or mark.step == "vectorize":
+        return "serial"
+    if mark.step == "parallel":
+        return "parallel"
+    return "bound" if mark.is_concurrent else "unrolled"

@@ -1,0 +1,43 @@
+"""What lowering hands to code generation and to the simulator."""
+
+from dataclasses import dataclass
+
+from loopwright_compiler.ir.expr import Expr, Var
+from loopwright_compiler.ir.stmt import Stmt
+from loopwright_compiler.pipeline.stage import Pipeline, Requirement, Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    """What lowering needs to know of a target."""
+
+    name: str
+    vector_bytes: int
+    has_gpu: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Routine:
+    """A body that runs if `has_work` holds, once the requirements have been met."""
+
+    body: Stmt
+    has_work: Expr
+    requirements: tuple[Requirement, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Program:
+    """`prepare` fills the `prepared` tensors from the constant inputs, knowing only `prepare_sizes`.
+
+    `run` computes the results, and leaves in FAULT_FLAG, which starts at 0, the number of the fault to report.
+    """
+
+    pipeline: Pipeline
+    prepared: tuple[Tensor, ...]
+    prepare_sizes: tuple[Var, ...]
+    prepare: Routine
+    run: Routine
+
+
+class CompilerBug(Exception):
+    """A pass broke one of the compiler's own rules."""

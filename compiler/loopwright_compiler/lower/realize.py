@@ -1,0 +1,173 @@
+"""Builds the whole nest: at each site, the regions of the stages placed there, their storage and their loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Final
+
+from loopwright_compiler.ir import build
+from loopwright_compiler.ir.bounds import Box, Interval
+from loopwright_compiler.ir.expr import FALSE, ONE, Buffer, Const, Expr, Var
+from loopwright_compiler.ir.simplify import simplify
+from loopwright_compiler.ir.stmt import BLOCK_INDICES, NOTHING, THREAD_INDICES, Allocate, Launch, Produce, Stmt, block, when
+from loopwright_compiler.lower.compute import Computation
+from loopwright_compiler.lower.loops import StageLoops
+from loopwright_compiler.lower.nest import Nest
+from loopwright_compiler.lower.place import Place
+from loopwright_compiler.lower.program import Machine
+from loopwright_compiler.lower.sites import ROOT, Sites
+from loopwright_compiler.lower.storage import View, locate_accesses
+from loopwright_compiler.lower.threads import Threads
+from loopwright_compiler.lower.window import slide
+from loopwright_compiler.pipeline.reads import cover, regions_read
+from loopwright_compiler.pipeline.stage import FIRST_LOOP_ID, Numbering, Tensor
+from loopwright_compiler.schedule.state import Mark, Plan, Schedule, Site, refusal
+
+MOST_BLOCK_THREADS: Final = 1024
+
+
+class Realizer:
+    """`prepare` computes the `prepared` tensors, and `run` the results."""
+
+    def __init__(self, schedule: Schedule, machine: Machine) -> None:
+        self._machine, self._pipeline = machine, schedule.pipeline
+        sites = self._sites = Sites(schedule)
+        self._threads = Threads(sites, machine)
+        self._numbering = Numbering(FIRST_LOOP_ID)
+        self._results = frozenset([tensor.buffer for tensor in schedule.pipeline.results])
+        self._kept = self._results.union(*[plan.stage.reads for plan in sites.plans.values()])
+        self._views: dict[Buffer, View] = {}
+        self._storage_depths: dict[str, int] = {}
+        self._extents: dict[Var, Expr] = {}
+        """The extent of each hardware index, in the launch that is being built."""
+        facts = schedule.pipeline.facts
+        root = Place(facts, facts, {name: plan.stage.domain for name, plan in sites.plans.items()})
+        self._store(sites.stored[ROOT], root)
+        roots = sites.computed[ROOT]
+        early = [plan for plan in roots if plan.precomputed_at]
+        prepare, run = [self._at_root([p for p in roots if bool(p.precomputed_at) == is_early], root) for is_early in (True, False)]
+        self.prepared = tuple([Tensor(b, self._views[b].shape) for plan in early for b in self._storage_of(plan)])
+        self.prepare, self.run = locate_accesses(prepare, self._views), locate_accesses(run, self._views)
+
+    def _at_root(self, roots: list[Plan], place: Place) -> Stmt:
+        body: Stmt = NOTHING
+        produced = [self._launch(plan, place) for plan in roots]
+        for plan, statement in reversed(list(zip(roots, produced, strict=True))):
+            inner = [member for member in self._sites.members(plan)[:-1] if member in self._sites.allocated[ROOT]]
+            body = self._allocate([] if plan.precomputed_at else [plan], block([self._allocate(inner, statement), body]))
+        return body
+
+    def _launch(self, plan: Plan, place: Place) -> Stmt:
+        if plan.name not in self._threads.launches:
+            return self._produce(plan, place)
+        # Loops ask for the extents of their indices as they are built, and need to know the outcome.
+        self._extents = dict.fromkeys((*BLOCK_INDICES, *THREAD_INDICES), ONE)
+        while True:
+            before, body = dict(self._extents), self._produce(plan, place)
+            if before == self._extents:
+                return Launch(tuple(map(before.__getitem__, BLOCK_INDICES)), tuple(map(before.__getitem__, THREAD_INDICES)), body)
+
+    def hardware_index(self, mark: Mark, extent: Expr) -> tuple[Expr, Expr]:
+        if mark.index is not None:
+            self._extents[mark.index] = simplify(build.maximum(self._extents[mark.index], extent), self._pipeline.facts)
+        x, y, z = [self._extents[index] for index in THREAD_INDICES]
+        threads = x * y * z
+        if isinstance(threads, Const) and threads.value > MOST_BLOCK_THREADS:
+            cause = f"a block would have {threads} threads ({x} by {y} by {z}), and the limit is {MOST_BLOCK_THREADS}"
+            raise refusal(f"{cause}; split the loop, and bind the inner one", mark.at)
+        if mark.index is not None:
+            return mark.index, self._extents[mark.index]
+        if not isinstance(threads, Const):
+            cause = f"cooperate needs a constant number of threads, and the block has {threads}"
+            raise refusal(f"{cause}; split the loops that are bound to threads, and bind the inner ones", mark.at)
+        return THREAD_INDICES[0] + x * (THREAD_INDICES[1] + y * THREAD_INDICES[2]), threads
+
+    def attach(self, loops: StageLoops, level: int, place: Place, rest: Callable[[Place], Stmt]) -> Stmt:
+        loop = loops.loops[level].site
+        if loop is None:
+            return rest(place)
+        site = Site(loops.plan.name, loop)
+        computed, stored = self._sites.computed.get(site, []), self._sites.stored.get(site, [])
+        if computed or stored:
+            regions = self._regions([*computed, *stored], loops.plan, loops.ranges(level, place.facts), place)
+            place = replace(place, regions={**place.regions, **regions})
+            self._store(stored, place)
+        body = block([*[self._produce(plan, place) for plan in computed], rest(place)])
+        return self._allocate(self._sites.allocated.get(site, []), body)
+
+    def _regions(self, wanted: list[Plan], host: Plan, ranges: Mapping[Var, Interval], place: Place) -> dict[str, Box]:
+        """What these stages, and those between them and the host, must cover for one step of the host's loop.
+
+        Each is cut to its region further out. That keeps it inside storage and proofs even where bounds are loose.
+        """
+        regions: dict[str, Box] = {}
+
+        def region(plan: Plan) -> Box:
+            if plan.name not in regions:
+                buffers, limits = frozenset(plan.stage.buffers), place.regions[plan.name]
+                reads = [
+                    read
+                    for reader in self._sites.readers[plan.name]
+                    for read in regions_read(reader.stage, buffers, covered(reader), place.facts)
+                ]
+                box = cover(reads, limits, place.facts)
+                regions[plan.name] = place.for_all_threads(box, limits) if self._threads.is_shared(plan) else box
+            return regions[plan.name]
+
+        def covered(reader: Plan) -> Mapping[Var, Interval]:
+            return ranges if reader is host else dict(zip(reader.stage.axes, region(reader), strict=True))
+
+        for plan in wanted:
+            region(plan)
+        return regions
+
+    def _storage_of(self, plan: Plan) -> list[Buffer]:
+        return [buffer for buffer in plan.stage.buffers if buffer in self._kept and buffer not in self._results]
+
+    def _store(self, plans: list[Plan], place: Place) -> None:
+        for plan in plans:
+            self._storage_depths[plan.name] = len(place.loops)
+            if buffers := self._storage_of(plan):
+                self._views.update(dict.fromkeys(buffers, View.of(plan, place.regions[plan.name], place)))
+
+    def _allocate(self, plans: list[Plan], body: Stmt) -> Stmt:
+        for plan in reversed(plans):
+            for buffer in reversed(self._storage_of(plan)):
+                # There is no view if the loops in between turned out to be empty.
+                if buffer in self._views:
+                    body = Allocate(buffer, self._views[buffer].shape, self._threads.scopes[plan.name], body)
+        return body
+
+    def _produce(self, plan: Plan, place: Place) -> Stmt:
+        region, is_needed = place.regions[plan.name], plan.stage.live
+        is_shared = self._threads.is_shared(plan)
+        if is_shared:
+            place = replace(place, threads={}, idle=())
+        elif between := place.loops[self._storage_depths[plan.name] :]:
+            if not place.idle:
+                window = slide(region, between, place.facts)
+                if window.foldable is not None:
+                    view = self._views[self._storage_of(plan)[0]]
+                    view.fold_axis(window.foldable, place.facts.upper(region[window.foldable].extent))
+                region, is_needed = window.region, is_needed & window.is_needed
+        if plan.name not in self._threads.collective:
+            is_needed, place = build.in_turn([is_needed, *place.idle]), replace(place, idle=())
+        is_needed = simplify(is_needed, place.facts)
+        if is_needed is FALSE:
+            return NOTHING
+        place = replace(place, facts=place.facts.assume(is_needed))
+        in_launch = self._threads.is_in_launch(plan)
+        threads = build.product([self._extents[index] for index in THREAD_INDICES]) if in_launch else None
+        loops = StageLoops(
+            plan,
+            region,
+            place,
+            self._numbering,
+            vector_bytes=self._machine.vector_bytes,
+            block_threads=threads.value if isinstance(threads, Const) else 1 if in_launch else None,
+        )
+        meetings = [n for n, loop in enumerate(loops.loops, 1) if Site(plan.name, loop.site) in self._threads.meeting_places]
+        writers = THREAD_INDICES if in_launch and self._threads.scopes[plan.name] != "local" else ()
+        computation = Computation(loops, Nest(loops, self), self._numbering, self._kept, max(meetings, default=0), writers)
+        return when(is_needed, Produce(plan.name, computation.statement(place)))

@@ -1,0 +1,110 @@
+"""What a schedule's GPU steps imply: which stages are launches, their memory, and where all threads must meet."""
+
+from loopwright_compiler.ir.stmt import Scope
+from loopwright_compiler.lower.program import Machine
+from loopwright_compiler.lower.sites import Sites, describe
+from loopwright_compiler.schedule.state import Mark, Plan, Site, refusal
+
+
+def _gpu_marks(plan: Plan) -> list[Mark]:
+    return [mark for mark in plan.marks.values() if mark.step in ("bind", "cooperate")]
+
+
+class Threads:
+    """A stage is `collective` if all the block's threads must run it together, even those with nothing to compute."""
+
+    def __init__(self, sites: Sites, machine: Machine) -> None:
+        self._sites = sites
+        self.launches: set[str] = set()
+        for plan in sites.plans.values():
+            if marks := _gpu_marks(plan):
+                if not machine.has_gpu:
+                    raise refusal(
+                        f"{marks[0].step} is for GPUs, and the target is {machine.name}; use parallel and vectorize, or"
+                        ' try the schedule with the target "sim"',
+                        marks[0].at,
+                    )
+                self.launches.add(sites.root_of(plan).name)
+        self.scopes = {name: self._scope(plan) for name, plan in sites.plans.items()}
+        self.collective: set[str] = set()
+        self.meeting_places: set[Site] = set()
+        """The loops that have a collective stage somewhere inside."""
+        for plan in sites.plans.values():
+            in_launch = self.is_in_launch(plan)
+            sites.check_races(plan, self.scopes[plan.name] if in_launch else "global")
+            if in_launch:
+                self._check(plan)
+                if self.is_shared(plan) or any(mark.thread_indices for mark in plan.marks.values()):
+                    self.meeting_places.update(sites.around[plan.name])
+                    self.collective.update([plan.name], [site.stage for site in sites.around[plan.name] if site.stage])
+
+    def is_in_launch(self, plan: Plan) -> bool:
+        return self._sites.root_of(plan).name in self.launches
+
+    def is_shared(self, plan: Plan) -> bool:
+        return self.scopes[plan.name] == "shared" and self.is_in_launch(plan)
+
+    def _thread_loops(self, path: tuple[Site, ...]) -> list[tuple[Site, Mark]]:
+        return [(site, mark) for site in path if (mark := self._sites.mark(site)) and mark.thread_indices]
+
+    def _scope(self, plan: Plan) -> Scope:
+        storage = self._sites.storage[plan.name]
+        if not self.is_in_launch(plan):
+            if plan.scope in ("shared", "local") and any(map(self.is_in_launch, self._sites.readers[plan.name])):
+                raise self._outlives_launch(plan)
+            return plan.scope or ("local" if storage else "global")
+        if not storage:
+            if plan.scope in ("shared", "local"):
+                raise self._outlives_launch(plan)
+            if self._sites.around[plan.name]:
+                assert plan.store is not None
+                cause = f"{plan.name} is computed inside a launch, whose blocks would all write one buffer at the root"
+                raise refusal(f"{cause}; store it at a loop inside the block loops", plan.store.at)
+            return "global"
+        if plan.scope == "global":
+            cause = f"{plan.name} lives inside a launch, where each block or thread needs its own copy"
+            raise refusal(f'{cause}; keep it in "shared" or "local" memory, or compute it at the root', plan.scope_at)
+        return plan.scope or ("local" if self._thread_loops(storage) else "shared")
+
+    def _outlives_launch(self, plan: Plan) -> Exception:
+        return refusal(
+            f"{plan.name} is stored at the root, but {plan.scope} memory lasts only as long as one launch; compute it"
+            ' at a loop of its reader, or keep it in "global" memory',
+            plan.scope_at,
+        )
+
+    def _check(self, plan: Plan) -> None:
+        scope, around = self.scopes[plan.name], self._sites.around[plan.name]
+        for loop, mark in plan.marks.items():
+            if mark.step == "parallel":
+                raise refusal(f"parallel is for CPU threads, and {plan.name} runs in a GPU launch; use bind", mark.at)
+            if mark.index is not None and not mark.thread_indices and around:
+                cause = f"{plan.name} is computed in {describe(plan.compute)}, and only a stage at the root has blocks"
+                raise refusal(f"{cause}; bind {loop.label} to a thread index, or use compute_root", mark.at)
+            if mark.step == "cooperate" and scope != "shared":
+                cause = f"cooperate fills shared memory, and {plan.name} is in {scope} memory"
+                raise refusal(f'{cause}; compute it inside the block loops, with store_in("shared")', mark.at)
+            if mark.thread_indices and scope == "local":
+                self._check_local(plan, mark, loop in plan.reducing)
+        for reader in self._sites.readers[plan.name] if scope == "local" else ():
+            inside = [site.stage for site in self._sites.around[reader.name] if site.stage] + [reader.name]
+            hosts = {site.stage for site in around}
+            for name in inside:
+                if name not in hosts and self.is_shared(self._sites.plans[name]):
+                    raise refusal(
+                        f"all the block's threads compute {name} together, but it needs {plan.name}, of which each"
+                        f' holds only its own part; use {plan.name}.store_in("shared"), or compute it inside {name}',
+                        plan.compute.at,
+                    )
+
+    def _check_local(self, plan: Plan, mark: Mark, reduces: bool) -> None:
+        for site, outer in reversed(self._thread_loops(self._sites.around[plan.name])):
+            if mark.index is not None and mark.index in outer.thread_indices:
+                raise refusal(
+                    f"{mark.index.label} already runs {describe(site)}, and nested loops cannot share an index; use"
+                    f' another index, or make {plan.name} the work of the whole block with store_in("shared")',
+                    mark.at,
+                )
+        if not reduces:
+            cause = f"each thread has its own copy of the local {plan.name}, so threads cannot divide the work"
+            raise refusal(f'{cause}; add {plan.name}.store_in("shared")', mark.at)

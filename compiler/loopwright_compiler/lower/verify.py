@@ -1,0 +1,46 @@
+"""The rules that every pass must leave intact."""
+
+from collections.abc import Iterator
+
+from loopwright_compiler.ir.expr import Buffer, Var
+from loopwright_compiler.ir.stmt import (
+    BLOCK_INDICES,
+    THREAD_INDICES,
+    Allocate,
+    Block,
+    For,
+    If,
+    Lanes,
+    Launch,
+    Let,
+    Stmt,
+    Store,
+    children,
+    expressions,
+)
+
+
+def violations(root: Stmt, sizes: frozenset[Var], scalars: frozenset[Var], tensors: frozenset[Buffer]) -> Iterator[str]:
+    pending: list[tuple[Stmt, frozenset[Var], frozenset[Buffer], bool]] = [(root, sizes | scalars, tensors, False)]
+    while pending:
+        statement, variables, buffers, in_lanes = pending.pop()
+        known = sizes if isinstance(statement, Allocate | Launch) else variables
+        for expr in expressions(statement):
+            yield from (f"{variable.label} is used outside its loop" for variable in expr.variables - known)
+            yield from (f"{buffer.name} is read outside its storage" for buffer in expr.buffers - buffers)
+        if in_lanes and not isinstance(statement, Store | If | Block):
+            yield f"a {type(statement).__name__} is inside vector lanes"
+        match statement:
+            case Store(writes):
+                yield from (f"{w.buffer.name} is written outside its storage" for w in writes if w.buffer not in buffers)
+                yield from (f"{w.buffer.name} is given a {w.value.dtype}" for w in writes if w.value.dtype != w.buffer.dtype)
+            case For(variable) | Lanes(variable) | Let(variable):
+                if variable in variables:
+                    yield f"{variable.label} is bound twice"
+                variables |= {variable}
+            case Allocate(buffer):
+                buffers |= {buffer}
+            case Launch():
+                variables = variables.union(BLOCK_INDICES, THREAD_INDICES)
+        inside = in_lanes or isinstance(statement, Lanes)
+        pending += [(child, variables, buffers, inside) for child in children(statement)]

@@ -1,0 +1,154 @@
+"""Puts an operator's pipeline together for some sizes, refusing sizes that it cannot serve."""
+
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+from loopwright_compiler.ir import build
+from loopwright_compiler.ir.expr import FALSE, TRUE, Buffer, Const, Expr, Var
+from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.simplify import simplify
+from loopwright_compiler.ir.walk import nodes
+from loopwright_compiler.language import tree
+from loopwright_compiler.pipeline.domains import Obligation, infer_domains
+from loopwright_compiler.pipeline.extract import extract_reductions
+from loopwright_compiler.pipeline.naming import own_reduction, stage_names
+from loopwright_compiler.pipeline.stage import Pipeline, Requirement, Stage, Tensor
+from loopwright_compiler.pipeline.translate import Translator
+from loopwright_runtime.errors import OperatorError
+from loopwright_runtime.manifest import Fault
+from loopwright_runtime.program import fault_error
+
+MOST_ELEMENTS: Final = 1 << 48
+"""The largest tensor, stage or loop. Offsets in bytes, and sums of a great many of them, then fit in 64 bits."""
+
+
+def assemble(operator: tree.Operator, sizes: Mapping[str, int], constant: Iterable[str]) -> Pipeline:
+    translator = Translator(operator, sizes)
+    checks = _Checks(translator)
+    checks.sizes(operator)
+    each_has_work = [build.conjuncts(build.all_of([n > 0 for n in result.shape])) for result in translator.results]
+    has_work = build.any_of([build.all_of(conditions) for conditions in each_has_work])
+    shared = [c for c in each_has_work[0] if c is not FALSE and all(c in others for others in each_has_work)]
+    facts = translator.facts = Facts().assume(*[requirement.condition for requirement in checks.requirements], *shared)
+    stages, obligations = infer_domains(
+        _stages(operator, translator), translator.shapes, frozenset(translator.data_bound), facts
+    )
+    for obligation in obligations:
+        checks.bounds(obligation, facts)
+    checks.domains(operator, stages, facts)
+    return Pipeline(
+        sizes=tuple([size for size in translator.sizes.values() if isinstance(size, Var)]),
+        scalars=tuple(translator.scalars.values()),
+        inputs=translator.inputs,
+        results=translator.results,
+        constants=frozenset([tensor.buffer for tensor in translator.inputs if tensor.buffer.name in constant]),
+        stages=stages,
+        has_work=has_work,
+        facts=facts,
+        requirements=tuple(checks.requirements),
+        faults=tuple(translator.faults),
+        next_id=translator.numbering.next_id,
+    )
+
+
+def _stages(operator: tree.Operator, translator: Translator) -> list[Stage]:
+    names = {entry.reduction: entry.name for entry in stage_names(operator)}
+    stages: list[Stage] = []
+    for source in operator.stages:
+        translator.origins.clear()
+        own = own_reduction(source)
+        stage = translator.stage(source, own)
+        inner = {variable: names[origin] for variable, origin in translator.origins.items() if origin is not own}
+        stages += extract_reductions(stage, inner, translator.is_from_data, translator.numbering)
+    return stages
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", "$$")
+
+
+class _Checks:
+    """Raises for a requirement that the fixed sizes break, and keeps those that only a call can settle."""
+
+    def __init__(self, translator: Translator) -> None:
+        self._translator = translator
+        self.requirements: list[Requirement] = []
+
+    def _require(
+        self, condition: Expr, message: str, at: tree.Position, *details: Expr, buffer: Buffer | None = None
+    ) -> None:
+        if condition is TRUE or any(condition is known.condition and not known.buffer for known in self.requirements):
+            return
+        fault = Fault("sizes", message, at.line, at.column)
+        if condition is FALSE and all(isinstance(detail, Const) for detail in details):
+            raise fault_error(fault, [detail.value for detail in details if isinstance(detail, Const)])
+        number = self._translator.fault_number(fault)
+        self.requirements.append(Requirement(condition, number, details, buffer))
+
+    def sizes(self, operator: tree.Operator) -> None:
+        translator = self._translator
+        for parameter in operator.sizes:
+            size = translator.sizes[parameter.size.name]
+            self._require(size >= 0, f"{parameter.size.name} is $0, but a size is at least 0", parameter.position, size)
+        for assertion in operator.assertions:
+            condition = translator.of_sizes(assertion.condition)
+            shown = sorted(condition.variables, key=lambda size: size.id)[:3]
+            values = [f"{size.label} = ${n}" for n, size in enumerate(shown)]
+            values += [f"{name} = {size}" for name, size in translator.sizes.items() if isinstance(size, Const)]
+            message = f"the assertion {_literal(assertion.text)} fails for {', '.join(values) or 'any sizes'}"
+            self._require(condition, message, assertion.position, *shown)
+        tensors = zip((*operator.inputs, *operator.results), (*translator.inputs, *translator.results), strict=True)
+        for source, tensor in tensors:
+            for axis, extent in enumerate(tensor.shape):
+                message = f"dimension {axis + 1} of {source.name} comes to $0, but a dimension is at least 0"
+                self._require(extent >= 0, message, source.position, extent)
+            self._fits(tensor.shape, source.name, source.position)
+        self._results_agree(operator)
+
+    def _results_agree(self, operator: tree.Operator) -> None:
+        stage_of = {name: stage for stage in operator.stages for name in stage.names}
+        firsts: dict[tree.Stage, Tensor] = {}
+        for source, result in zip(operator.results, self._translator.results, strict=True):
+            first = firsts.setdefault(stage_of[source.name], result)
+            for axis, (one, other) in enumerate(zip(first.shape, result.shape, strict=True)):
+                message = (
+                    f"{first.buffer.name} and {source.name} come from one stage, so their shapes must agree, but"
+                    f" dimension {axis + 1} is $0 and $1; copy one of them into a stage of its own"
+                )
+                self._require(build.apply("eq", one, other), message, source.position, one, other)
+
+    def _fits(self, extents: Iterable[Expr], name: str, at: tree.Position) -> None:
+        count = build.product([build.maximum(extent, 1) for extent in extents if isinstance(extent, Const)])
+        message = f"{name} would have at least $0 elements, and the limit is 2**48"
+        self._require(count <= MOST_ELEMENTS, message, at, count)
+
+    def bounds(self, obligation: Obligation, facts: Facts) -> None:
+        origin, reached, buffer = obligation.load.origin, obligation.reached, obligation.load.buffer
+        assert origin is not None
+        inside = (reached.first >= 0) & (reached.last < obligation.extent)
+        condition = simplify(~obligation.happens | simplify(inside, facts.assume(obligation.happens)), facts)
+        message = (
+            f"{_literal(origin.text)} reads outside {buffer.name}: index {obligation.axis + 1} reaches from $0 to $1,"
+            " and the dimension is $2; guard the read with a condition, or read through pad, repeat_edge or mirror"
+        )
+        self._require(condition, message, origin.position, reached.first, reached.last, obligation.extent, buffer=buffer)
+
+    def domains(self, operator: tree.Operator, stages: Iterable[Stage], facts: Facts) -> None:
+        positions = {stage.names[0]: stage.position for stage in operator.stages}
+        at = operator.stages[-1].position
+        for stage in reversed(list(stages)):
+            at = positions.get(stage.name, at)
+            if stage.live is FALSE:
+                continue
+            self._fits([span.extent for span in stage.domain], stage.name, at)
+            inner = facts
+            for variable, span in zip(stage.axes, stage.domain, strict=True):
+                inner = inner.inside(variable, span.first, span.last + 1)
+            for variable, extent in zip(stage.reduction_variables, stage.expressions, strict=False):
+                inner = inner.inside(variable, Const(0), extent)
+            for node in nodes(stage.expressions):
+                if node.dtype is tree.INDEX and not node.from_data:
+                    reach = max(inner.upper(node), -1 - inner.lower(node))
+                    if isinstance(reach, int) and reach >= 2**63:
+                        message = f"arithmetic on sizes and indices in {stage.name} reaches {reach}, past 64 bits"
+                        raise OperatorError(f"{message}; cast an operand with i64(...) to let it wrap", at.line, at.column)
