@@ -110,7 +110,8 @@ def remez(rows: list[list[mp.mpf]], targets: list[mp.mpf]) -> list[mp.mpf]:
         if max(sizes) <= abs(level) * 1.001:
             break
         candidates = [point for point, size in enumerate(sizes) if size >= abs(level) * 0.999]
-        points = [max(run, key=sizes.__getitem__) for _, run in groupby(candidates, lambda point: errors[point] > 0)]
+        signs = [mp.sign(error) for error in errors]
+        points = [max(run, key=sizes.__getitem__) for _, run in groupby(candidates, signs.__getitem__)]
         while len(points) > count + 1:
             points.pop(0 if sizes[points[0]] < sizes[points[-1]] else -1)
     return min(tried)[1]
