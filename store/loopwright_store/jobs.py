@@ -12,7 +12,7 @@ from loopwright_store import keys
 from loopwright_store.database import Database, now
 from loopwright_store.errors import StoreError
 from loopwright_store.key import Hardware, Key, digest
-from loopwright_store.models import IS_LIVE, JobRow, KeyRow, OperatorRow, SampleRow, WinnerRow, moment
+from loopwright_store.models import IS_LIVE, TURN, JobRow, KeyRow, OperatorRow, SampleRow, WinnerRow, moment
 from loopwright_store.records import LIVE_STATES, Best, Job, JobRequest, JobState, Page
 
 
@@ -109,7 +109,7 @@ def submit(session: Session, request: JobRequest) -> JobRow:
 
 def settle(session: Session, hardware: Hardware) -> None:
     """Give this hardware to every job whose key is open and fits it."""
-    waiting = select(JobRow).where(JobRow.state == "queued", JobRow.queue.is_(None)).order_by(JobRow.serial)
+    waiting = select(JobRow).where(JobRow.state == "queued", JobRow.queue.is_(None)).order_by(*TURN)
     for row in session.scalars(waiting.with_for_update(of=JobRow)).all():
         key = row.key.value(row.chip)
         if not key.fits(hardware):
@@ -153,18 +153,20 @@ def job_record(row: JobRow) -> Job:
 
 def _answering_job(session: Session, request: JobRequest, retry_seconds: float) -> JobRow | None:
     key = request.key
-    latest = select(JobRow).join(KeyRow).order_by(JobRow.serial.desc())
-    if row := session.scalar(latest.where(keys.is_key(key), IS_LIVE).limit(1)):
+    latest = select(JobRow).order_by(JobRow.key_id.desc(), JobRow.serial.desc())
+    if row := session.scalar(latest.join(KeyRow).where(keys.is_key(key), IS_LIVE).limit(1)):
         return row
     # Since the caller missed, a worker may have settled the job's key, and even ended it with a winner.
-    related = latest.where(keys.could_settle(key))
+    related = latest.where(JobRow.key_id.in_(select(KeyRow.id).where(keys.could_settle(key))))
     won = select(WinnerRow.job_id).join(KeyRow).where(keys.could_settle(key), WinnerRow.replaced_at.is_(None))
     if row := session.scalar(related.where((JobRow.state == "running") | JobRow.id.in_(won)).limit(1)):
         return row
     # Other ranges or inputs may be just what a failed job lacked.
     asked = _request_digest(key, request.ranges, _sample_digest(request))
-    failed = session.scalars(related.where(JobRow.state == "failed", JobRow.finished_at > now(session) - retry_seconds))
-    return next((row for row in failed.all() if _request_digest(key, row.ranges, row.sample) == asked), None)
+    # The state is tested here: in SQL, the planner would walk all failed jobs instead of this key's.
+    recent = session.scalars(related.where(JobRow.finished_at > now(session) - retry_seconds)).all()
+    failed = (row for row in recent if row.state == "failed")
+    return next((row for row in failed if _request_digest(key, row.ranges, row.sample) == asked), None)
 
 
 def _live_job(session: Session, request_digest: str) -> JobRow | None:

@@ -200,7 +200,10 @@ class WorkerRow(Base):
     expires_at: Mapped[float]
 
 
-Index("ix_jobs_turn", JobRow.state, JobRow.queue, JobRow.priority.desc(), JobRow.serial)
+TURN: Final = (JobRow.priority.desc(), JobRow.serial)
+"""The order in which queued jobs are taken."""
+
+Index("ix_jobs_turn", JobRow.state, JobRow.queue, *TURN)
 
 # Spelled out in the SQL, not bound: only then can the planner see that the partial index applies.
 IS_LIVE: Final = JobRow.state.in_([literal_column(f"'{state}'") for state in LIVE_STATES])

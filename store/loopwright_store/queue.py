@@ -10,7 +10,7 @@ from loopwright_store import jobs, leases, winners, workers
 from loopwright_store.database import Database, now
 from loopwright_store.jobs import job_record
 from loopwright_store.key import Hardware
-from loopwright_store.models import JobRow, KeyRow, storable
+from loopwright_store.models import TURN, JobRow, KeyRow, storable
 from loopwright_store.records import Job, JobRequest, Lease
 
 LEASE_SECONDS: Final = 10.0
@@ -107,7 +107,7 @@ def _claim(
         query = query.join(KeyRow).where(KeyRow.threads <= hardware.threads)
     else:
         query = query.where(JobRow.id == job_id)
-    query = query.order_by(JobRow.priority.desc(), JobRow.serial).limit(1)
+    query = query.order_by(*TURN).limit(1)
     row = session.scalar(query.with_for_update(of=JobRow, skip_locked=True))
     if row is None:
         return None

@@ -135,11 +135,11 @@ def test_no_query_reads_a_whole_large_table(tmp_path):
         finally:
             event.remove(Engine, "before_cursor_execute", record)
     with closing(sqlite3.connect(tmp_path / "store.db")) as connection:
-        steps = {
-            step[3]: statement
-            for statement, parameters in statements.items()
-            for step in connection.execute(f"EXPLAIN QUERY PLAN {statement}", parameters)
-        }
-    assert any("ix_jobs_turn" in step for step in steps)
-    scans = {step: statement for step, statement in steps.items() if step.startswith("SCAN") or "AUTOMATIC" in step}
-    assert scans.keys() <= {"SCAN workers", "SCAN CONSTANT ROW"}, scans
+        for statement, parameters in statements.items():
+            for *_, step in connection.execute(f"EXPLAIN QUERY PLAN {statement}", parameters):
+                assert "AUTOMATIC" not in step, statement
+                assert not step.startswith("SCAN") or step in ("SCAN workers", "SCAN CONSTANT ROW"), statement
+                # Only running jobs are few. A page of any state stops at its limit.
+                if step.endswith("(state=?)") and "WHERE jobs.state = ? ORDER BY jobs.serial DESC" not in statement:
+                    assert "running" in parameters, statement
+    assert len(statements) > 20
