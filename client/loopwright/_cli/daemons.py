@@ -42,7 +42,7 @@ def serve(host: str, port: int, workers: int) -> None:
         if workers:
             stack.enter_context(local_workers(store.url, resolve_target("cpu"), workers))
         settings = uvicorn.Config(
-            create_app(store),
+            create_app(store, is_stopping=lambda: server.should_exit),
             log_config=None,
             log_level="warning",
             access_log=False,
@@ -52,7 +52,8 @@ def serve(host: str, port: int, workers: int) -> None:
             listener.listen(settings.backlog)
         name = f"[{address}]" if address.version == 6 else address
         _log.info("listening on http://%s:%d, with the database %s", name, listener.getsockname()[1], store.url)
-        uvicorn.Server(settings).run([listener])
+        server: uvicorn.Server = uvicorn.Server(settings)
+        server.run([listener])
 
 
 def work(target: str, threads: int | None) -> None:
