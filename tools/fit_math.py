@@ -78,6 +78,20 @@ FITS = (
         of_root(lambda s: s**5 / (2 * mp.atanh(s))),
         {"F64": (7, 0, 0.1716**2)},
     ),
+    Fit(
+        "ROUGH_EXP2",
+        "2^r = 1 + r P(r), for |r| <= 1 / 2",
+        lambda r: (2**r - 1) / r,
+        lambda r: abs(r) / 2**r,
+        {"F64": (7, -0.5, 0.5)},
+    ),
+    Fit(
+        "ROUGH_LOG2",
+        "log2((1 + s) / (1 - s)) = s P(s^2), for |s| <= 3 - sqrt(8)",
+        of_root(lambda s: 2 * mp.atanh(s) / (s * mp.ln2)),
+        of_root(lambda s: s * mp.ln2 / (2 * mp.atanh(s))),
+        {"F64": (5, 0, 0.1716**2)},
+    ),
     # In f64 the nearest quarter turn of a large angle is missed by a little, so the interval is wider.
     Fit(
         "SIN",

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from loopwright_compiler.codegen.math.coefficients import ERF, EXP, TANH
+from loopwright_compiler.codegen.math.coefficients import ERF, EXP, ROUGH_EXP2, TANH
 from loopwright_compiler.codegen.math.floats import (
     FORMATS,
     LN2,
@@ -14,7 +14,6 @@ from loopwright_compiler.codegen.math.floats import (
     split,
     square_root,
 )
-from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Expr
 from loopwright_runtime.dtypes import F32, F64
 
@@ -51,11 +50,19 @@ def exp(x: Expr, tail: Expr | None = None) -> Expr:
     return mantissa * power_of_two(half, x.dtype) * power_of_two(exponent - half, x.dtype)
 
 
+def rough_exp2(x: Expr) -> Expr:
+    """2^x in f64, with only the range and the digits that it takes to round to f32."""
+    x = clamp(x, -256, 256)
+    n, exponent = _nearest_multiple(x, 1, FORMATS[F64].bias)
+    return polynomial(x - n, (1, *ROUGH_EXP2[F64])) * power_of_two(exponent, F64)
+
+
 def sigmoid(x: Expr) -> Expr:
     """1 / (1 + exp(-x)), scaled down above and below, so that the divisor is finite until the result is 0."""
     form, headroom = FORMATS[x.dtype], 64
-    x = clamp(x, float(-(form.bias + 1 + headroom) * LN2), _SIGMOID_LIMIT[x.dtype])
-    mantissa, exponent = _exp_parts(-x, form.bias - headroom)
+    # LLVM would move a plain negation past the clamp, and then no longer see a `max` in it.
+    negated = clamp(0 - x, -_SIGMOID_LIMIT[x.dtype], float((form.bias + 1 + headroom) * LN2))
+    mantissa, exponent = _exp_parts(negated, form.bias - headroom)
     one = 2.0**-headroom
     return one / fma(mantissa, power_of_two(exponent, x.dtype), one)
 
@@ -76,4 +83,4 @@ def erf(x: Expr) -> Expr:
     """u / sqrt(1 + u^2), for an odd polynomial u. The form levels off at 1, and flattens the errors in u with it."""
     x = clamp(x, -_ERF_LIMIT[x.dtype], _ERF_LIMIT[x.dtype])
     u = fma(x, polynomial(x * x, ERF[x.dtype]), x)
-    return u / square_root(fma(u, u, build.constant(1, x.dtype)))
+    return u / square_root(fma(u, u, 1))

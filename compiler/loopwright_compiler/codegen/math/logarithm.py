@@ -3,7 +3,7 @@
 from fractions import Fraction
 from math import inf, nan, sqrt
 
-from loopwright_compiler.codegen.math.coefficients import LOG, PRECISE_LOG
+from loopwright_compiler.codegen.math.coefficients import LOG, PRECISE_LOG, ROUGH_LOG2
 from loopwright_compiler.codegen.math.floats import FORMATS, LN2, bits_of, equal, fma, polynomial, split, where
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Expr
@@ -40,7 +40,7 @@ def _combine(n: Expr, f: Expr) -> Expr:
 
 def _with_special_values(x: Expr, ordinary: Expr) -> Expr:
     """log(x), given its value for positive finite x."""
-    return where((x > 0) & (x < inf), ordinary, where(equal(x, 0), -inf, where(x < 0, nan, x)))
+    return where(x < 0, nan, where(equal(x, 0), -inf, where(x < inf, ordinary, x)))
 
 
 def log(x: Expr) -> Expr:
@@ -51,6 +51,13 @@ def log1p(x: Expr) -> Expr:
     total = x + 1
     lost = x - (total - 1)
     return where(equal(x, 0), x, _with_special_values(total, _combine(*_decompose_normal(total)) + lost / total))
+
+
+def rough_log2(x: Expr) -> Expr:
+    """The base-2 logarithm of an f32 value that is held in f64, good to about 37 bits."""
+    n, f = _decompose_normal(x)
+    s = f / (f + 2)
+    return _with_special_values(x, fma(s, polynomial(s * s, ROUGH_LOG2[x.dtype]), n))
 
 
 def precise_log(x: Expr) -> tuple[Expr, Expr]:

@@ -5,7 +5,7 @@ from math import inf, nan
 from operator import mul
 from typing import Final
 
-from loopwright_compiler.codegen.math.exponential import exp
+from loopwright_compiler.codegen.math.exponential import exp, rough_exp2
 from loopwright_compiler.codegen.math.floats import (
     absolute,
     clamp,
@@ -17,7 +17,7 @@ from loopwright_compiler.codegen.math.floats import (
     square_root,
     where,
 )
-from loopwright_compiler.codegen.math.logarithm import log, precise_log
+from loopwright_compiler.codegen.math.logarithm import precise_log, rough_log2
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Const, Expr
 from loopwright_compiler.language.tree import INDEX
@@ -83,7 +83,7 @@ def _float_power(base: Expr, exponent: Expr) -> Expr:
 def _positive_power(base: Expr, exponent: Expr) -> Expr:
     """exp(exponent * log(base)). exp magnifies the product's error by the product's size, so it needs spare digits."""
     if base.dtype is F32:
-        return build.cast(exp(build.cast(exponent, F64) * log(build.cast(base, F64))), F32)
+        return build.cast(rough_exp2(build.cast(exponent, F64) * rough_log2(build.cast(base, F64))), F32)
     high, low = precise_log(base)
     product = exponent * high
     tail = fma(exponent, low, fma(exponent, high, -product))
