@@ -20,9 +20,12 @@ from loopwright_workers.trials.timing import Stopwatch
 
 @dataclass(frozen=True, slots=True)
 class Passed:
-    """With `doubts_winner`, the checks that the winner passed have been shown to rest on a wrong baseline."""
+    pass
 
-    doubts_winner: bool = False
+
+@dataclass(frozen=True, slots=True)
+class Doubted:
+    """The baseline that the winner passed against was wrong. Check the winner again, and then this kernel."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +57,7 @@ class Bench:
     def ready(self) -> Passed:
         return Passed()
 
-    def check(self, artifact: Artifact, limit_seconds: float) -> Passed | Wrong | Trespassed | Refused:
+    def check(self, artifact: Artifact, limit_seconds: float) -> Passed | Doubted | Wrong | Trespassed | Refused:
         self._challenger = None
         seconds: list[float] = []
         try:
@@ -67,10 +70,12 @@ class Bench:
             return Wrong(f"it raised an IndexError on valid inputs: {error}")
         if trespass := call.trespass():
             return Trespassed(trespass)
+        if verdict.baseline_fault is not None and self._winner is not None:
+            return Doubted()
         if verdict.fault is not None:
             return Wrong(verdict.fault)
         self._challenger = _Entrant(artifact, call, Stopwatch(call.repeat, min(seconds)))
-        return Passed(doubts_winner=verdict.baseline_fault is not None)
+        return Passed()
 
     def time(self, allowance_seconds: float, always_race: bool) -> Measured | Trespassed:
         """Time the challenger, in turn with the winner if it could beat it."""

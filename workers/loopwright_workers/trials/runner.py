@@ -11,7 +11,7 @@ from loopwright_workers.memory import usable_memory
 from loopwright_workers.outcomes import Crashed, Failure, Measured, TimedOut, Wrong
 from loopwright_workers.task import Task
 from loopwright_workers.trials import bench
-from loopwright_workers.trials.bench import Bench, Passed, Trespassed
+from loopwright_workers.trials.bench import Bench, Doubted, Passed, Trespassed
 from loopwright_workers.trials.process import ProcessDiedError, TrialProcess
 
 PULSE_SECONDS: Final = 0.2
@@ -54,11 +54,11 @@ class Runner:
             raise TuningError(f"the process that makes the test inputs failed: {error}") from None
         self._is_ready = True
 
-    def check(self, artifact: Artifact, limit_seconds: float) -> Passed | Failure:
+    def check(self, artifact: Artifact, limit_seconds: float) -> Passed | Doubted | Failure:
         """Check a kernel, which becomes the challenger if it passes. No call of it may take longer than the limit."""
         self.wait_until_ready()
         self._limit_seconds = limit_seconds
-        answer: Passed | Failure = self._ask(Bench.check, artifact, limit_seconds)
+        answer: Passed | Doubted | Failure = self._ask(Bench.check, artifact, limit_seconds)
         return answer
 
     def time(self, allowance_seconds: float, always_race: bool) -> Measured | Failure:

@@ -10,7 +10,7 @@ from typing import Any, Final
 from loopwright_runtime.artifact import Artifact
 from loopwright_workers.outcomes import Crashed, Failure, Measured, Outcome, TimedOut, Wrong
 from loopwright_workers.task import Task
-from loopwright_workers.trials.bench import Passed
+from loopwright_workers.trials.bench import Doubted, Passed
 from loopwright_workers.trials.runner import Runner
 from loopwright_workers.tuning.report import Entry, Knobs, Reporter, Status, Trial
 
@@ -138,21 +138,18 @@ class Contest:
         """Check, then time, then for a kernel that would win, check further."""
         if self._seat_winner():
             limit_seconds = max(limit_seconds, self._limit_seconds())
+        if self.winner is None:
+            allowance_seconds = _FIRST_TIMING_SECONDS
         self._runner.wait_until_ready()
         # The checked call doubles as the only timing of a slow kernel, so it needs the cores to itself as well.
         with self._quiet():
             verdict = self._runner.check(entry.artifact, limit_seconds)
-            if not isinstance(verdict, Passed):
-                return verdict
-            if verdict.doubts_winner and self.winner is not None:
-                self._runner.vacate()
-                outcome = None
-            else:
-                outcome = self._runner.time(allowance_seconds if self.winner else _FIRST_TIMING_SECONDS, always_race)
-        if outcome is None:
+            outcome = self._runner.time(allowance_seconds, always_race) if isinstance(verdict, Passed) else verdict
+        if isinstance(outcome, Doubted):
+            self._runner.vacate()
             return self._run(entry, limit_seconds, allowance_seconds, always_race)
-        if isinstance(outcome, Measured) and outcome.wins and not isinstance(verdict := self._runner.confirm(), Passed):
-            return verdict
+        if isinstance(outcome, Measured) and outcome.wins and not isinstance(final := self._runner.confirm(), Passed):
+            return final
         return outcome
 
     def _seat_winner(self) -> bool:
@@ -161,6 +158,7 @@ class Contest:
         if winner is None or self._runner.winner is winner.artifact:
             return False
         verdict = self._runner.check(winner.artifact, max(self._limit_seconds(), self._task.generous_seconds))
+        assert not isinstance(verdict, Doubted), "the process holds no winner to doubt"
         if isinstance(verdict, Passed):
             self._runner.crown(winner.artifact)
             return self._seat_winner()
