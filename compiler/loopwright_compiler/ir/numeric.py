@@ -1,11 +1,12 @@
 """What each operation means, on NumPy arrays. f16 and bf16 values are held in their own types."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Final, TypeAlias
 
 import numpy as np
 
+from loopwright_compiler.ir.expr import Const, Expr, Op, Sum, Var
 from loopwright_runtime.dtypes import BOOL, DType
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
@@ -99,3 +100,24 @@ def _convert(value: Array, dtype: DType) -> Array:
     inside = (wide > dtype.lowest) & (wide < dtype.highest)
     ends = np.where(wide > 0, dtype.highest, dtype.lowest)
     return np.where(inside, np.where(inside, wide, 0).astype(np.int64), ends).astype(dtype.numpy)
+
+
+def evaluate_index(expr: Expr, values: Mapping[Var, Any]) -> Array:
+    """An expression that is not from data, at the points that `values` give."""
+    done: dict[Expr, Array] = {variable: np.asarray(value) for variable, value in values.items()}
+
+    def visit(node: Expr) -> Array:
+        if node not in done:
+            operands = [visit(child) for child in node.children]
+            match node:
+                case Const(value):
+                    done[node] = np.asarray(value)
+                case Sum(terms, offset):
+                    done[node] = np.asarray(sum((v * c for v, (_, c) in zip(operands, terms, strict=True)), offset))
+                case Op("select"):
+                    done[node] = np.where(operands[0], operands[1], operands[2])
+                case Op(name):
+                    done[node] = compute(name, operands, node.dtype)
+        return done[node]
+
+    return visit(expr)

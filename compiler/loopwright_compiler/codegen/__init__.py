@@ -1,0 +1,1 @@
+"""From a lowered program to machine code, through LLVM."""

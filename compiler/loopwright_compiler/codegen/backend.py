@@ -1,0 +1,49 @@
+"""From LLVM IR to machine code."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+import os
+import llvmlite.binding as llvm
+
+from loopwright_runtime.target import InstructionSet
+
+
+@cache
+def _machine(isa: InstructionSet) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(isa.triple).create_target_machine(
+        cpu=isa.llvm_cpu, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@contextmanager
+def _optimised(text: str, isa: InstructionSet) -> Iterator[llvm.ModuleRef]:
+    machine = _machine(isa)
+    # A context of its own takes the module's constants and types with it when it goes.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+        builder = llvm.create_pass_builder(machine, options)
+        if os.environ.get("O1"):
+            builder.getModulePassManager().run(module, builder)
+        else:
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(module, builder)
+        yield module
+
+
+def object_code(text: str, isa: InstructionSet) -> bytes:
+    with _optimised(text, isa) as module:
+        return bytes(_machine(isa).emit_object(module))
+
+
+def assembly(text: str, isa: InstructionSet) -> str:
+    with _optimised(text, isa) as module:
+        return str(_machine(isa).emit_assembly(module))
