@@ -1,0 +1,5 @@
+"""Proposes schedules from an operator's structure. The search itself, which needs Optuna, is in `search`."""
+
+from loopwright_tuner.sketch import default_schedule
+
+__all__ = ["default_schedule"]

@@ -62,7 +62,7 @@ def native_lanes(stage: Stage, vector_bytes: int) -> int:
     else:
         dtypes = [node.dtype for node in nodes(stage.values) if isinstance(node, Load | Op)]
     dtypes = [dtype for dtype in dtypes if dtype is not INDEX and dtype is not BOOL]
-    widths = [max(dtype.bytes, 4) for dtype in dtypes if dtype.is_float] or [dtype.bytes for dtype in dtypes]
+    widths = [max(dtype.bytes, 4) for dtype in dtypes if dtype.is_float] or [min(dtype.bytes, 4) for dtype in dtypes]
     return max(vector_bytes // max(widths, default=4), 1)
 
 

@@ -39,7 +39,8 @@ class Unfolding:
         self.made_from: dict[Var, frozenset[Var]] = {root: frozenset([root]) for root in self.extents}
         """The axes or reduction variables that each variable comes from."""
         self.steps: dict[Var, Expr] = {}
-        """The range that a fuse counts through for each part, or that a split steps over for each inner loop."""
+        """The range that a fuse counts through, for each of its parts."""
+        self._strides: dict[Split, Expr] = {}
         for relation in relations:
             roots = frozenset[Var]().union(*[self.made_from[source] for source in relation.sources])
             self.made_from.update(dict.fromkeys(relation.products, roots))
@@ -85,7 +86,7 @@ class Unfolding:
             whole, step = self.extents[split.whole], Const(split.factor)
             outer = simplify(build.ceil_divide(whole, step), self._facts)
             inner = Const(int(max(min(self._facts.upper(whole), split.factor), 0)))
-        self.extents[split.outer], self.extents[split.inner], self.steps[split.outer] = outer, inner, step
+        self.extents[split.outer], self.extents[split.inner], self._strides[split] = outer, inner, step
         self.definitions[split.whole] = split.outer * step + split.inner
 
     def _fuse(self, fuse: Fuse) -> None:
@@ -119,7 +120,7 @@ class Unfolding:
 
     def _whole(self, split: Split, spans: Mapping[Var, Interval], facts: Facts) -> Interval:
         outer, inner = [spans.get(part) or Interval.of_extent(self.extents[part]) for part in split.products]
-        step = self.steps[split.outer]
+        step = self._strides[split]
         last = build.minimum(outer.last * step + inner.last, self.extents[split.whole] - 1)
         return Interval(outer.first * step + inner.first, simplify(last, facts))
 
@@ -140,7 +141,7 @@ class Unfolding:
         values = {axis: indices[axis] - span.first for axis, span in self._axes.items()}
         for relation in self._relations:
             if isinstance(relation, Split):
-                whole, step = values[relation.whole], self.steps[relation.outer]
+                whole, step = values[relation.whole], self._strides[relation]
                 values[relation.outer], values[relation.inner] = whole // step, whole % step
             else:
                 values[relation.fused] = ZERO

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Final
 
 from loopwright_compiler.codegen.math.conversion import convert
+from loopwright_compiler.codegen.math.division import floor_divide
 from loopwright_compiler.codegen.math.exponential import erf, exp, sigmoid, tanh
 from loopwright_compiler.codegen.math.logarithm import log, log1p
 from loopwright_compiler.codegen.math.power import power, rsqrt
@@ -19,8 +20,10 @@ _FUNCTIONS: Final[dict[str, Callable[..., Expr]]] = {
     "cos": cos,
     "erf": erf,
     "exp": exp,
+    "floordiv": lambda dividend, divisor: floor_divide(dividend, divisor)[0],
     "log": log,
     "log1p": log1p,
+    "mod": lambda dividend, divisor: floor_divide(dividend, divisor)[1],
     "pow": power,
     "rsqrt": rsqrt,
     "sigmoid": sigmoid,
@@ -32,4 +35,4 @@ _FUNCTIONS: Final[dict[str, Callable[..., Expr]]] = {
 def expand(name: str, operands: tuple[Expr, ...]) -> Expr | None:
     """The operation `name` in terms of those that machines have, or None if it is one of them."""
     function = _FUNCTIONS.get(name)
-    return function(*operands) if function else None
+    return function(*operands) if function and (operands[0].dtype.is_float or name == "pow") else None

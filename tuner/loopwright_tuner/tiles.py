@@ -1,0 +1,186 @@
+"""The innermost loops of a stage: which one runs across vector lanes, and the tile that stays in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import ceil, prod
+from typing import Final
+
+from loopwright_compiler.ir.expr import Buffer, Const, Op, Var
+from loopwright_compiler.ir.walk import nodes
+from loopwright_compiler.lower.loops import native_lanes
+from loopwright_runtime.target import Target
+from loopwright_tuner.structure import Access, Graph, Profile
+
+SHORT_LOOP: Final = 7
+"""A reduction loop of at most this many steps is a window, and can be unrolled whole."""
+
+_LONGEST_ROW: Final = 32
+_PORTS: Final = 2
+_ISSUE_WIDTH: Final = 5
+_LATENCY: Final = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """`vectors` vectors of `lanes` along `vector`, for each of `rows` steps of `row_axis`. Either axis may be absent."""
+
+    vector: Var | None
+    lanes: int
+    vectors: int = 1
+    row_axis: Var | None = None
+    rows: int = 1
+
+    def length(self, variable: Var) -> int:
+        return self.lanes * self.vectors if variable is self.vector else self.rows if variable is self.row_axis else 1
+
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    """An operand can be copied into panels, one for each tile along `axis`, which is its index number `dimension`."""
+
+    buffer: Buffer
+    axis: Var
+    dimension: int
+    cycles_per_element: float
+    is_wanted: bool
+
+
+class TileModel:
+    """Estimates cycles from the instructions that a tile issues for each term: arithmetic, loads and their latency."""
+
+    def __init__(self, profile: Profile, graph: Graph, target: Target) -> None:
+        self.profile, self._graph, self._target = profile, graph, target
+        self.lanes = native_lanes(profile.stage, target.isa.vector_bytes)
+        self._bounding = frozenset[Var]().union(*[length.variables for length in profile.lengths.values()])
+        self._load_costs: dict[tuple[Access, Var | None], float] = {}
+        self._packings: dict[Var, list[Packing]] = {}
+
+    def ranked(self, extents: Mapping[Var, float], count: int) -> list[Tile]:
+        """The best tiles for a region, and with them the best of each other kind that is not far behind."""
+        costs = {tile: self.cycles(tile, extents) for tile in self._candidates(extents)}
+        order = sorted(costs, key=costs.__getitem__)
+        firsts = {(tile.vector, tile.row_axis): tile for tile in reversed(order)}.values()
+        kinds = [tile for tile in order if tile in firsts and costs[tile] <= 3 * costs[order[0]]]
+        return list(dict.fromkeys([*order[: count // 2], *kinds[: count // 2], *order]))[:count]
+
+    def _candidates(self, extents: Mapping[Var, float]) -> Iterator[Tile]:
+        profile, stage = self.profile, self.profile.stage
+        movable = [axis for axis in stage.axes if axis not in self._bounding and extents[axis] > 1]
+        vectors = [*movable[::-1], *[v for v in stage.reduction_variables[-1:] if profile.extents[v] > 2]]
+        if stage.reduction is None:
+            yield from (Tile(axis, self.lanes, count) for axis in vectors for count in (1, 2, 4))
+            yield Tile(None, 1)
+            return
+        room = (self._target.isa.vector_registers - 2) // len(stage.reduction.terms) - 2 * (profile.work > 2)
+        for vector in (*vectors, None):
+            lanes = 1 if vector is None else self.lanes
+            most = 1 if vector is None else ceil(extents.get(vector, profile.extents[vector]) / lanes)
+            for count in (1, 2, 4, 8) if vector in profile.lengths else range(1, 9):
+                if count > max(min(most, room), 1) or count * lanes > 256:
+                    break
+                yield Tile(vector, lanes, count)
+                for axis in [axis for axis in movable if axis is not vector]:
+                    for rows in range(2, min(int(extents[axis]), 14) + 1):
+                        if count * rows + min(count, rows) - 1 <= room:
+                            yield Tile(vector, lanes, count, axis, rows)
+        if not any(length.from_data for length in profile.lengths.values()):
+            # Unrolled whole, an axis turns the bounds that depend on it into constants.
+            for axis in profile.fixed.intersection(self._bounding, stage.axes[-1:]):
+                if extents[axis] == profile.extents[axis] <= _LONGEST_ROW:
+                    yield Tile(None, 1, 1, axis, profile.extents[axis])
+
+    def load_cost(self, access: Access, vector: Var | None) -> float:
+        """In dense vector loads."""
+        if (access, vector) not in self._load_costs:
+            self._load_costs[access, vector] = 1 if vector is None or vector not in access.variables else self._spread(access, vector)
+        return self._load_costs[access, vector]
+
+    def _spread(self, access: Access, vector: Var) -> float:
+        lanes, offsets = self.lanes, [0] * self.lanes
+        for index, extent in zip(access.indices, self._graph.shape(access.buffer), strict=True):
+            if vector not in index.expr.variables:
+                offsets = [offset * extent for offset in offsets]
+                continue
+            divisors = [n.children[1] for n in nodes([index.expr]) if isinstance(n, Op) and n.name in ("floordiv", "mod") and vector in n.variables]
+            if index.expr.from_data or not all(isinstance(d, Const) and lanes % d.value == 0 for d in divisors):
+                return lanes * (3 + 4 * len(divisors))
+            offsets = [offset * extent + step for offset, step in zip(offsets, self.profile.along(index.expr, vector, range(lanes)), strict=True)]
+        span = max(offsets) - min(offsets) + 1
+        if offsets == list(range(offsets[0], offsets[0] + lanes)):
+            return 1
+        return 1 + 2 * ceil(span / lanes) if span <= 4 * lanes else 2.5 * lanes
+
+    def packings(self, axis: Var | None, *, is_vector: bool) -> list[Packing]:
+        """The operands that move with this axis of the tile, and that other tiles use again."""
+        profile = self.profile
+        if axis is None or axis in profile.lengths or profile.stage.reduction is None:
+            return []
+        if is_vector and axis in self._packings:
+            return self._packings[axis]
+        found: list[Packing] = []
+        for access in profile.accesses:
+            moving = [n for n, index in enumerate(access.indices) if axis in index.slopes]
+            is_plain = len(moving) == 1 and access.indices[moving[0]].expr is axis and not any(i.expr.from_data for i in access.indices)
+            is_alone = sum(other.buffer is access.buffer for other in profile.accesses) == 1
+            maker = self._graph.makers.get(access.buffer)
+            if not is_plain or not is_alone or access.variables.isdisjoint(profile.lengths) or (maker and len(maker.stage.buffers) > 1):
+                continue
+            is_constant = access.buffer in self._graph.pipeline.constants
+            reuse = prod(profile.extents[other] for other in profile.stage.axes if other not in access.variables)
+            if reuse < 4 and not is_constant:
+                continue
+            cost = self.load_cost(access, axis)
+            # Rows that lie far apart crowd a few cache sets, and defeat the prefetcher.
+            is_sprawling = profile.extents[axis] * profile.terms * access.buffer.dtype.bytes > 4 * self._target.l1_bytes
+            is_wanted = is_vector and (cost > 1 or (is_sprawling and (is_constant or reuse >= 24)))
+            found.append(Packing(access.buffer, axis, moving[0], 0 if is_constant else (cost + 3) / 2 / self.lanes, is_wanted))
+        if is_vector:
+            self._packings[axis] = found
+        return found
+
+    def cycles(self, tile: Tile, extents: Mapping[Var, float]) -> float:
+        """For a whole region, with its partial tiles, and its share of the packing."""
+        profile = self.profile
+        packed = [packing for packing in self.packings(tile.vector, is_vector=True) if packing.is_wanted]
+        others = prod(extents[axis] for axis in profile.stage.axes if axis is not tile.vector and axis is not tile.row_axis)
+        across = [(tile.vectors, 1.0)]
+        if tile.vector is not None and tile.vector not in profile.lengths:
+            across = _pieces(ceil(extents[tile.vector] / tile.lanes), tile.vectors)
+        down = [(1, 1.0)] if tile.row_axis is None else _pieces(ceil(extents[tile.row_axis]), tile.rows)
+        buffers = [packing.buffer for packing in packed]
+        total = others * sum(m * n * self._one_tile(tile, vectors, rows, buffers) for vectors, m in across for rows, n in down)
+        share = prod(extents[axis] for axis in profile.stage.axes) / profile.points
+        return total + share * sum(prod(self._graph.shape(p.buffer)) * p.cycles_per_element for p in packed)
+
+    def _one_tile(self, tile: Tile, vectors: int, rows: int, packed: list[Buffer]) -> float:
+        profile, stage = self.profile, self.profile.stage
+        loads = sum(
+            (1 if access.buffer in packed else self.load_cost(access, tile.vector))
+            * (vectors if tile.vector in access.variables else 1)
+            * (rows if tile.row_axis in access.variables else 1)
+            for access in profile.accesses
+        )
+        arithmetic = profile.work * vectors * rows
+        step = max(arithmetic / _PORTS, loads / _PORTS, (arithmetic + loads + 2) / _ISSUE_WIDTH) + loads / 25
+        # Each row of a tile is a stream of its own, and the prefetcher follows only so many.
+        step *= 1 + 0.02 * max(rows - 6, 0) + 0.03 * (rows - 1) * all(tile.row_axis in a.variables for a in profile.accesses)
+        stores = vectors * rows * (1 if tile.vector is None or tile.vector in stage.axes[-1:] else tile.lanes)
+        if stage.reduction is None:
+            # Wider steps share the loop's overhead, but run out of registers when there is much to compute.
+            return step + stores / 2 + 0.3 + 0.05 * arithmetic * (vectors - 1) * (profile.work > 8) + 0.1 * (vectors > 2)
+        steps: float = profile.terms
+        if tile.vector in profile.lengths and tile.vector is not None:
+            length = profile.extents[tile.vector]
+            steps, stores = steps / length * ceil(length / tile.length(tile.vector)), rows * (8 + vectors)
+        innermost = stage.reduction_variables[-1]
+        is_settled = profile.lengths[innermost].variables.intersection(stage.axes) <= {tile.row_axis}
+        entries = profile.terms / profile.extents[innermost] * (0.5 if is_settled and profile.longest[innermost] <= SHORT_LOOP else 6)
+        latency = _LATENCY * (1 + (len(stage.reduction.terms) > 1)) if stage.reduction.terms[0].dtype.is_float else 1
+        return steps * max(step, latency + 0.3) + entries + stores + 4
+
+
+def _pieces(total: int, size: int) -> list[tuple[int, float]]:
+    """The sizes of a loop's tiles, and how many there are of each."""
+    return [(length, count) for length, count in ((size, total // size), (total % size, 1)) if length and count]
