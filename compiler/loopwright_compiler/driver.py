@@ -27,7 +27,9 @@ def compile_kernel(problem: Problem, schedule: str, target: Target) -> Artifact:
     """An empty schedule gives plain loops."""
     program, isa = _program(problem, schedule, target), target.isa
     source = emit_module(program, target, problem.operator.name)
-    manifest = describe(problem, program, symbol=source.symbol, isa=isa.name, features=isa.features, threads=target.threads)
+    manifest = describe(
+        problem, program, symbol=source.symbol, isa=isa.name, features=isa.features, threads=target.threads
+    )
     return Artifact(manifest, backend.object_code(source.text, isa), problem.operator.source, schedule)
 
 

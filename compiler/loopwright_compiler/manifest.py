@@ -13,7 +13,9 @@ COMPILER_VERSION: Final = "1"
 """Rises whenever the same operator and schedule may compile to other code."""
 
 
-def describe(problem: Problem, program: Program, *, symbol: str, isa: str, features: tuple[str, ...], threads: int) -> Manifest:
+def describe(
+    problem: Problem, program: Program, *, symbol: str, isa: str, features: tuple[str, ...], threads: int
+) -> Manifest:
     operator, pipeline = problem.operator, problem.pipeline
 
     def tensor(source: stage.Tensor) -> Tensor:

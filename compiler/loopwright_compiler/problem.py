@@ -29,7 +29,9 @@ class Problem:
         if missing:
             names, at = [parameter.size.name for parameter in missing], missing[0].position
             subject = f"the size {names[0]} has" if len(names) == 1 else f"the sizes {', '.join(names)} have"
-            raise OperatorError(f"{subject} no value; tuning needs every size, as in {names[0]}=128", at.line, at.column)
+            raise OperatorError(
+                f"{subject} no value; tuning needs every size, as in {names[0]}=128", at.line, at.column
+            )
 
     def _shape(self, tensor: Tensor) -> tuple[int, ...]:
         self.require_all_sizes()
@@ -66,7 +68,9 @@ def specialize(operator: Operator, sizes: Mapping[str, int], constant: Iterable[
         if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) < 2**63:
             shown = "a number past 64 bits" if isinstance(value, int) and abs(value) >= 2**63 else repr(value)
             at = known[name].position
-            raise OperatorError(f"the size {name} must be a whole number of at least 0, not {shown}", at.line, at.column)
+            raise OperatorError(
+                f"the size {name} must be a whole number of at least 0, not {shown}", at.line, at.column
+            )
     fixed = {name: sizes.get(name, parameter.default) for name, parameter in known.items()}
     inputs = [tensor.name for tensor in operator.inputs]
     wanted = [constant] if isinstance(constant, str) else list(constant)
@@ -104,5 +108,7 @@ def _operations(stage: Stage) -> int:
     extents = typical_extents(stage)
     count = prod(extents[axis] for axis in stage.axes) * arithmetic_in(stage.values)
     if reduction := stage.reduction:
-        count += prod(extents.values()) * (arithmetic_in(reduction.terms) + max(arithmetic_in(reduction.reducer.advance), 1))
+        count += prod(extents.values()) * (
+            arithmetic_in(reduction.terms) + max(arithmetic_in(reduction.reducer.advance), 1)
+        )
     return count

@@ -95,7 +95,12 @@ class BlockModel:
         if tasks == 1 or threads == 1:
             return task / share + apart / threads
         even = task / share / threads
-        return max(even, task * (ceil(tasks / threads) - (tasks * share > 1.001) / 2)) + _STRAGGLING * task + CYCLES_TO_SHARE + apart / threads
+        return (
+            max(even, task * (ceil(tasks / threads) - (tasks * share > 1.001) / 2))
+            + _STRAGGLING * task
+            + CYCLES_TO_SHARE
+            + apart / threads
+        )
 
     def _spill(self, size: float) -> float:
         return 2 * CYCLES_PER_FAR_BYTE * max(size - self._target.l2_bytes / 4, 0)
@@ -115,7 +120,9 @@ class BlockModel:
             elements = prod(span.length for span in box)
             size = elements * buffer.dtype.bytes
             rows = elements / _contiguous(box, self._graph.shape(buffer))
-            cycles += CYCLES_PER_FAR_BYTE * (size + rows * _BYTES_TO_START_A_ROW) + elements * self._packing.get(buffer, 0)
+            cycles += CYCLES_PER_FAR_BYTE * (size + rows * _BYTES_TO_START_A_ROW) + elements * self._packing.get(
+                buffer, 0
+            )
             # A panel that does not fit is fetched again for every tile that uses it.
             if size * self._panels.get(buffer, 0) > self._target.l2_bytes / 2:
                 cycles += _SLOWDOWN_BY_PANEL * computing

@@ -57,12 +57,17 @@ class NestWriter:
         """Takes off the loop that walks a variable in steps of `length`, and notes what one step covers."""
         span = self._region[variable]
         self._trips *= ceil(span.length / length) if length > 1 else span.length
-        self._region = {**self._region, variable: Span(span.centre, span.length / ceil(span.length / length) if length > 1 else 1)}
+        self._region = {
+            **self._region,
+            variable: Span(span.centre, span.length / ceil(span.length / length) if length > 1 else 1),
+        }
         if length == 1:
             return self._rest.pop(variable)
         label = variable.label
         inner = f"{label}_in" if role != "block" else f"{label}_rest"
-        outer, self._rest[variable] = self._draft.split(self._name, self._rest[variable], length, f"{label}_{role}", inner)
+        outer, self._rest[variable] = self._draft.split(
+            self._name, self._rest[variable], length, f"{label}_{role}", inner
+        )
         return outer
 
     def _site(self, loop: str, *, in_reduction: bool = False) -> None:
@@ -71,7 +76,11 @@ class NestWriter:
     def write(self, arrangement: Arrangement) -> None:
         profile, tile, name = self._profile, arrangement.tile, self._name
         axes = profile.stage.axes
-        cut = [axis for axis, length in arrangement.blocks.items() if length < profile.extents[axis] or axis not in profile.fixed]
+        cut = [
+            axis
+            for axis, length in arrangement.blocks.items()
+            if length < profile.extents[axis] or axis not in profile.fixed
+        ]
         tasks = [self._peel(axis, arrangement.blocks[axis], "block") for axis in cut]
         self._order += tasks
         task = self._draft.new_loop(name, "task") if len(tasks) > 1 else tasks[0] if tasks else None
@@ -124,7 +133,11 @@ def write_packing(draft: Draft, name: str, packing: Packing, reader: Profile, ti
     access = next(access for access in reader.accesses if access.buffer is packing.buffer)
     labels = [axis.label for axis in draft.stage(name).axes]
     panel, lane = draft.split(name, labels[packing.dimension], tile.length(packing.axis), "panel", "lane")
-    others = [(label, index) for n, (label, index) in enumerate(zip(labels, access.indices, strict=True)) if n != packing.dimension]
+    others = [
+        (label, index)
+        for n, (label, index) in enumerate(zip(labels, access.indices, strict=True))
+        if n != packing.dimension
+    ]
     outside = [label for label, index in others if reader.lengths.keys().isdisjoint(index.slopes)]
     inside = [label for label, _ in others if label not in outside]
     stored = [*outside, panel, *inside, lane]

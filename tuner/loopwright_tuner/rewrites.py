@@ -20,7 +20,9 @@ def inline_cheap_stages(draft: Draft) -> None:
         if stage.results or stage.reduction:
             continue
         profile = profile_of(stage, draft.pipeline)
-        readers = [profile_of(other, draft.pipeline) for other in draft.stages if not other.reads.isdisjoint(stage.buffers)]
+        readers = [
+            profile_of(other, draft.pipeline) for other in draft.stages if not other.reads.isdisjoint(stage.buffers)
+        ]
         reads = [(reader, access) for reader in readers for access in reader.accesses if access.buffer in stage.buffers]
         uses = sum(_evaluations(reader, access.variables) for reader, access in reads) / profile.points
         each = profile.work + len(profile.accesses)
@@ -51,8 +53,15 @@ def factor_long_reductions(draft: Draft, target: Target) -> None:
         is_short_of_points = profile.points < 4 * target.threads
         if profile.points > 64 * target.threads or any(length.from_data for length in profile.lengths.values()):
             continue
-        counts = [count for count in (8 * target.threads, 32 * target.threads, 2 * target.threads) if count <= profile.extents[loop]]
-        if not counts or (parts := draft.choose(name, "partials", [*counts, 1] if is_short_of_points else [1, *counts], 1.0)) == 1:
+        counts = [
+            count
+            for count in (8 * target.threads, 32 * target.threads, 2 * target.threads)
+            if count <= profile.extents[loop]
+        ]
+        if (
+            not counts
+            or (parts := draft.choose(name, "partials", [*counts, 1] if is_short_of_points else [1, *counts], 1.0)) == 1
+        ):
             continue
         outer, inner = draft.new_loop(name, f"{loop.label}_part"), draft.new_loop(name, f"{loop.label}_step")
         # A factor that is a multiple of the widest vector keeps the tail to the last part.

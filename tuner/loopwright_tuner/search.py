@@ -65,4 +65,6 @@ class Search:
         return Candidate(point.schedule, {knob.name: suggest(knob) for knob in point.knobs})
 
     def tell(self, candidate: Candidate, seconds: float | None) -> None:
-        self._study.tell(self._open.pop(candidate.schedule), seconds, TrialState.FAIL if seconds is None else TrialState.COMPLETE)
+        self._study.tell(
+            self._open.pop(candidate.schedule), seconds, TrialState.FAIL if seconds is None else TrialState.COMPLETE
+        )

@@ -15,7 +15,14 @@ from loopwright_compiler import Problem
 from loopwright_compiler.depth import deep_recursion
 from loopwright_compiler.ir.expr import FALSE, Buffer, Var
 from loopwright_runtime.target import Target
-from loopwright_tuner.blocks import CYCLES_PER_FAR_BYTE, CYCLES_TO_SHARE, BlockModel, cycles_at_root, length_of_piece, stored_bytes
+from loopwright_tuner.blocks import (
+    CYCLES_PER_FAR_BYTE,
+    CYCLES_TO_SHARE,
+    BlockModel,
+    cycles_at_root,
+    length_of_piece,
+    stored_bytes,
+)
 from loopwright_tuner.draft import Chooser, Draft
 from loopwright_tuner.nests import Arrangement, NestWriter, Site, write_packing
 from loopwright_tuner.rewrites import factor_long_reductions, inline_cheap_stages
@@ -54,7 +61,9 @@ class _Sketch:
         graph = self._graph = Graph(draft.stages, draft.pipeline)
         self._models = {name: TileModel(profile, graph, target) for name, profile in graph.profiles.items()}
         self._tiles = {name: model.ranked(model.profile.extents, _TILE_CHOICES) for name, model in self._models.items()}
-        self._cycles = {name: model.cycles(self._tiles[name][0], model.profile.extents) for name, model in self._models.items()}
+        self._cycles = {
+            name: model.cycles(self._tiles[name][0], model.profile.extents) for name, model in self._models.items()
+        }
         self._sites: dict[str, list[Site]] = {}
         """For each stage that has been written: the loops around it, then its own."""
         self._regions: dict[Site, dict[str, Region]] = {}
@@ -115,7 +124,9 @@ class _Sketch:
         # Loops of one step make equal places. Of those, the innermost leaves the most choice to the stage's producers.
         distinct = {round(cost): site for site, cost in costs.items()}
         affordable = min(distinct) + sum(self._cycles.values())
-        return self._draft.choose(name, knob, [distinct[cost] for cost in sorted(distinct) if cost <= affordable], weight + 0.2)
+        return self._draft.choose(
+            name, knob, [distinct[cost] for cost in sorted(distinct) if cost <= affordable], weight + 0.2
+        )
 
     # How its loops are arranged
 
@@ -139,7 +150,11 @@ class _Sketch:
         step = tile.vectors * tile.rows * max(profile.work, len(profile.accesses) / 2)
         sizes = [step]
         for variable in reversed(profile.stage.reduction_variables):
-            if not profile.longest[variable] <= SHORT_LOOP or variable is tile.vector or sizes[-1] > 4 * _LARGEST_UNROLLED_STEP:
+            if (
+                not profile.longest[variable] <= SHORT_LOOP
+                or variable is tile.vector
+                or sizes[-1] > 4 * _LARGEST_UNROLLED_STEP
+            ):
                 break
             sizes.append(sizes[-1] * profile.longest[variable])
         if len(sizes) > 1:
@@ -148,7 +163,9 @@ class _Sketch:
         if tile.vector in profile.lengths or step > _LARGEST_UNROLLED_STEP / 2:
             return arrangement
         is_long = profile.extents[profile.stage.reduction_variables[-1]] >= 32
-        return replace(arrangement, unroll=self._draft.choose(name, "unroll", [2, 4, 1] if is_long else [1, 2, 4], weight))
+        return replace(
+            arrangement, unroll=self._draft.choose(name, "unroll", [2, 4, 1] if is_long else [1, 2, 4], weight)
+        )
 
     def _chunk(self, profile: Profile, tile: Tile) -> int | None:
         """So that what a row of tiles shares stays in the first cache, or that few rows are streamed at once."""
@@ -156,13 +173,17 @@ class _Sketch:
         extent = profile.extents[first]
         if tile.vector not in profile.stage.axes or profile.lengths[first].from_data or extent <= SHORT_LOOP:
             return None
-        shared = [access for access in profile.accesses if tile.vector not in access.variables and first in access.variables]
+        shared = [
+            access for access in profile.accesses if tile.vector not in access.variables and first in access.variables
+        ]
         if not shared:
             options = [None, 8, 4] if extent <= 64 else [8, 16, None, 4]
         else:
             per_step = profile.terms / extent * sum(access.buffer.dtype.bytes * tile.rows for access in shared)
             fitting = ceil(extent * per_step / (0.8 * self._target.l1_bytes))
-            options = [None if n == 1 else length_of_piece(extent, 4, n) for n in (fitting, 2 * fitting, 4 * fitting, 1)]
+            options = [
+                None if n == 1 else length_of_piece(extent, 4, n) for n in (fitting, 2 * fitting, 4 * fitting, 1)
+            ]
         options = [chunk for chunk in options if chunk is None or chunk < extent]
         return self._draft.choose(profile.stage.name, "chunk", options or [None], self._weight(profile))
 
@@ -174,9 +195,20 @@ class _Sketch:
             if not maker or not maker.stage.reduction or maker.stage.results or self._graph.readers(maker) != [root]:
                 continue
             indices = [index.expr for index in access.indices]
-            alike = [[index.expr for index in other.indices] for other in root.accesses if other.buffer in maker.stage.buffers]
-            axes = {own: axis for own, index in zip(maker.stage.axes, indices, strict=True) for axis in root.stage.axes if index is axis}
-            if len(set(axes.values())) == len(indices) == len(root.stage.axes) > 0 and all(other == indices for other in alike):
+            alike = [
+                [index.expr for index in other.indices]
+                for other in root.accesses
+                if other.buffer in maker.stage.buffers
+            ]
+            axes = {
+                own: axis
+                for own, index in zip(maker.stage.axes, indices, strict=True)
+                for axis in root.stage.axes
+                if index is axis
+            }
+            if len(set(axes.values())) == len(indices) == len(root.stage.axes) > 0 and all(
+                other == indices for other in alike
+            ):
                 leads.append((maker, axes))
         return max(leads, key=lambda lead: self._cycles[lead[0].stage.name], default=None)
 
@@ -192,7 +224,9 @@ class _Sketch:
                 width = tile.lanes if axis is tile.vector else 1
                 granule[axis] = led.tile.length(own) if own is led.tile.vector else lcm(led.tile.length(own), width)
             if not led.chunk:
-                is_first = led.vector_first and led.tile.vector is not None and lead[1].get(led.tile.vector) is tile.vector
+                is_first = (
+                    led.vector_first and led.tile.vector is not None and lead[1].get(led.tile.vector) is tile.vector
+                )
                 arrangement = replace(arrangement, steps=granule, vector_first=is_first)
         blocks = self._blocks(root, granule, leader, led)
         is_parallel = self._target.threads > 1
@@ -212,16 +246,28 @@ class _Sketch:
         for name, model in self._models.items():
             profile = model.profile
             tile, chunk = (led.tile, led.chunk) if profile is leader else (self._tiles[name][0], None)
-            packing |= {p.buffer: p.cycles_per_element for p in model.packings(tile.vector, is_vector=True) if p.is_wanted}
+            packing |= {
+                p.buffer: p.cycles_per_element for p in model.packings(tile.vector, is_vector=True) if p.is_wanted
+            }
             for access in profile.accesses if tile.row_axis is not None else ():
                 across = tile.vector if profile is leader and led.vector_first else tile.row_axis
                 if across not in access.variables:
-                    panels[access.buffer] = chunk / profile.extents[profile.stage.reduction_variables[0]] if chunk else 1
+                    panels[access.buffer] = (
+                        chunk / profile.extents[profile.stage.reduction_variables[0]] if chunk else 1
+                    )
         best = BlockModel(root, self._graph, self._target, self._cycles, packing, panels).best(granule)
         blocks: dict[Var, int] = {}
         for number, (axis, length) in enumerate(best.items()):
             extent, pieces = root.extents[axis], ceil(root.extents[axis] / length)
-            counts = (pieces, 2 * pieces, ceil(pieces / 2), 4 * pieces, ceil(pieces / 4), ceil(1.5 * pieces), 16 * pieces)
+            counts = (
+                pieces,
+                2 * pieces,
+                ceil(pieces / 2),
+                4 * pieces,
+                ceil(pieces / 4),
+                ceil(1.5 * pieces),
+                16 * pieces,
+            )
             options = [length, *[length_of_piece(extent, granule[axis], count) for count in counts[1:]]]
             blocks[axis] = self._draft.choose(root.stage.name, f"block{number}", options, 0.2 + self._weight(leader))
         # An axis of unknown length that is not worth cutting stays whole, however long it turns out.
@@ -239,7 +285,9 @@ class _Sketch:
         draft, buffer, name = self._draft, packing.buffer, reader.stage.name
         access = next(access for access in reader.accesses if access.buffer is buffer)
         role = f"pack{reader.accesses.index(access)}"
-        if buffer in self._graph.makers or not draft.choose(name, role, [packing.is_wanted, not packing.is_wanted], self._weight(reader)):
+        if buffer in self._graph.makers or not draft.choose(
+            name, role, [packing.is_wanted, not packing.is_wanted], self._weight(reader)
+        ):
             return
         copy = draft.new_stage(f"{buffer.name}_packed", name, role)
         draft.apply(f'{copy} = {buffer.name}.cache_read("global", readers=[{name}])')
@@ -249,10 +297,16 @@ class _Sketch:
             draft.write(f"{copy}.precompute()")
         else:
             size = prod(shape) * buffer.dtype.bytes
-            costs: dict[Site | None, float] = {None: prod(shape) * packing.cycles_per_element + 4 * CYCLES_PER_FAR_BYTE * size + CYCLES_TO_SHARE}
+            costs: dict[Site | None, float] = {
+                None: prod(shape) * packing.cycles_per_element + 4 * CYCLES_PER_FAR_BYTE * size + CYCLES_TO_SHARE
+            }
             for place in self._sites[name]:
-                elements = prod(span.length for span in hull(reader.reach([access], self._region_at(reader, place)), shape))
-                costs[place] = place.trips * (elements * packing.cycles_per_element + self._cycles_to_hold(elements * buffer.dtype.bytes))
+                elements = prod(
+                    span.length for span in hull(reader.reach([access], self._region_at(reader, place)), shape)
+                )
+                costs[place] = place.trips * (
+                    elements * packing.cycles_per_element + self._cycles_to_hold(elements * buffer.dtype.bytes)
+                )
             if site := self._cheapest(copy, "place", costs, self._weight(reader)):
                 draft.write(f"{copy}.compute_at({site.stage}, {site.loop})")
         write_packing(draft, copy, packing, reader, tile, is_parallel=site is None and self._target.threads > 1)

@@ -56,8 +56,14 @@ def instructions(exprs: Iterable[Expr], moving: Iterable[Var]) -> float:
     """Roughly the instructions for the arithmetic that changes with `moving`. A product rides on the sum after it."""
     every = [node for node in nodes(exprs) if not node.variables.isdisjoint(moving)]
     operations = [node for node in every if isinstance(node, Op) and node.dtype is not INDEX and node.from_data]
-    fused = sum(node.name == "add" and any(isinstance(c, Op) and c.name == "mul" for c in node.children) for node in operations)
-    return sum(_INSTRUCTIONS.get(node.name, 1) for node in operations) - fused + 30 * sum(isinstance(n, Fold) for n in every)
+    fused = sum(
+        node.name == "add" and any(isinstance(c, Op) and c.name == "mul" for c in node.children) for node in operations
+    )
+    return (
+        sum(_INSTRUCTIONS.get(node.name, 1) for node in operations)
+        - fused
+        + 30 * sum(isinstance(n, Fold) for n in every)
+    )
 
 
 class Profile:
@@ -65,11 +71,15 @@ class Profile:
         self.stage, self._pipeline = stage, pipeline
         self._middle: dict[Var, int] = dict.fromkeys(pipeline.sizes, NOMINAL_SIZE)
         self.extents: dict[Var, int] = {}
-        self.fixed = {axis for axis, span in zip(stage.axes, stage.domain, strict=True) if isinstance(span.extent, Const)}
+        self.fixed = {
+            axis for axis, span in zip(stage.axes, stage.domain, strict=True) if isinstance(span.extent, Const)
+        }
         """The axes whose extent is certain, and not just nominal."""
         self.whole: dict[Var, Span] = {}
         self.lengths = dict(zip(stage.reduction_variables, stage.expressions, strict=False))
-        spans = dict(zip(stage.axes, stage.domain, strict=True)) | {v: Interval.of_extent(n) for v, n in self.lengths.items()}
+        spans = dict(zip(stage.axes, stage.domain, strict=True)) | {
+            v: Interval.of_extent(n) for v, n in self.lengths.items()
+        }
         for variable, span in spans.items():
             extent = self.extents[variable] = max(self.number(span.extent), 1)
             self._middle[variable] = self.number(span.first) + extent // 2
@@ -181,6 +191,8 @@ class Graph:
         reached = [
             ends
             for reader in self.readers(profile)
-            for ends in reader.reach([a for a in reader.accesses if a.buffer in stage.buffers], regions[reader.stage.name])
+            for ends in reader.reach(
+                [a for a in reader.accesses if a.buffer in stage.buffers], regions[reader.stage.name]
+            )
         ]
         return dict(zip(stage.axes, hull(reached, [profile.extents[axis] for axis in stage.axes]), strict=True))

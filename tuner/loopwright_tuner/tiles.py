@@ -94,7 +94,9 @@ class TileModel:
     def load_cost(self, access: Access, vector: Var | None) -> float:
         """In dense vector loads."""
         if (access, vector) not in self._load_costs:
-            self._load_costs[access, vector] = 1 if vector is None or vector not in access.variables else self._spread(access, vector)
+            self._load_costs[access, vector] = (
+                1 if vector is None or vector not in access.variables else self._spread(access, vector)
+            )
         return self._load_costs[access, vector]
 
     def _spread(self, access: Access, vector: Var) -> float:
@@ -103,10 +105,17 @@ class TileModel:
             if vector not in index.expr.variables:
                 offsets = [offset * extent for offset in offsets]
                 continue
-            divisors = [n.children[1] for n in nodes([index.expr]) if isinstance(n, Op) and n.name in ("floordiv", "mod") and vector in n.variables]
+            divisors = [
+                n.children[1]
+                for n in nodes([index.expr])
+                if isinstance(n, Op) and n.name in ("floordiv", "mod") and vector in n.variables
+            ]
             if index.expr.from_data or not all(isinstance(d, Const) and lanes % d.value == 0 for d in divisors):
                 return lanes * (3 + 4 * len(divisors))
-            offsets = [offset * extent + step for offset, step in zip(offsets, self.profile.along(index.expr, vector, range(lanes)), strict=True)]
+            offsets = [
+                offset * extent + step
+                for offset, step in zip(offsets, self.profile.along(index.expr, vector, range(lanes)), strict=True)
+            ]
         span = max(offsets) - min(offsets) + 1
         if offsets == list(range(offsets[0], offsets[0] + lanes)):
             return 1
@@ -122,10 +131,19 @@ class TileModel:
         found: list[Packing] = []
         for access in profile.accesses:
             moving = [n for n, index in enumerate(access.indices) if axis in index.slopes]
-            is_plain = len(moving) == 1 and access.indices[moving[0]].expr is axis and not any(i.expr.from_data for i in access.indices)
+            is_plain = (
+                len(moving) == 1
+                and access.indices[moving[0]].expr is axis
+                and not any(i.expr.from_data for i in access.indices)
+            )
             is_alone = sum(other.buffer is access.buffer for other in profile.accesses) == 1
             maker = self._graph.makers.get(access.buffer)
-            if not is_plain or not is_alone or access.variables.isdisjoint(profile.lengths) or (maker and len(maker.stage.buffers) > 1):
+            if (
+                not is_plain
+                or not is_alone
+                or access.variables.isdisjoint(profile.lengths)
+                or (maker and len(maker.stage.buffers) > 1)
+            ):
                 continue
             is_constant = access.buffer in self._graph.pipeline.constants
             reuse = prod(profile.extents[other] for other in profile.stage.axes if other not in access.variables)
@@ -135,7 +153,9 @@ class TileModel:
             # Rows that lie far apart crowd a few cache sets, and defeat the prefetcher.
             is_sprawling = profile.extents[axis] * profile.terms * access.buffer.dtype.bytes > 4 * self._target.l1_bytes
             is_wanted = is_vector and (cost > 1 or (is_sprawling and (is_constant or reuse >= 24)))
-            found.append(Packing(access.buffer, axis, moving[0], 0 if is_constant else (cost + 3) / 2 / self.lanes, is_wanted))
+            found.append(
+                Packing(access.buffer, axis, moving[0], 0 if is_constant else (cost + 3) / 2 / self.lanes, is_wanted)
+            )
         if is_vector:
             self._packings[axis] = found
         return found
@@ -144,13 +164,17 @@ class TileModel:
         """For a whole region, with its partial tiles, and its share of the packing."""
         profile = self.profile
         packed = [packing for packing in self.packings(tile.vector, is_vector=True) if packing.is_wanted]
-        others = prod(extents[axis] for axis in profile.stage.axes if axis is not tile.vector and axis is not tile.row_axis)
+        others = prod(
+            extents[axis] for axis in profile.stage.axes if axis is not tile.vector and axis is not tile.row_axis
+        )
         across = [(tile.vectors, 1.0)]
         if tile.vector is not None and tile.vector not in profile.lengths:
             across = _pieces(ceil(extents[tile.vector] / tile.lanes), tile.vectors)
         down = [(1, 1.0)] if tile.row_axis is None else _pieces(ceil(extents[tile.row_axis]), tile.rows)
         buffers = [packing.buffer for packing in packed]
-        total = others * sum(m * n * self._one_tile(tile, vectors, rows, buffers) for vectors, m in across for rows, n in down)
+        total = others * sum(
+            m * n * self._one_tile(tile, vectors, rows, buffers) for vectors, m in across for rows, n in down
+        )
         share = prod(extents[axis] for axis in profile.stage.axes) / profile.points
         return total + share * sum(prod(self._graph.shape(p.buffer)) * p.cycles_per_element for p in packed)
 
@@ -165,18 +189,28 @@ class TileModel:
         arithmetic = profile.work * vectors * rows
         step = max(arithmetic / _PORTS, loads / _PORTS, (arithmetic + loads + 2) / _ISSUE_WIDTH) + loads / 25
         # Each row of a tile is a stream of its own, and the prefetcher follows only so many.
-        step *= 1 + 0.02 * max(rows - 6, 0) + 0.03 * (rows - 1) * all(tile.row_axis in a.variables for a in profile.accesses)
+        step *= (
+            1
+            + 0.02 * max(rows - 6, 0)
+            + 0.03 * (rows - 1) * all(tile.row_axis in a.variables for a in profile.accesses)
+        )
         stores = vectors * rows * (1 if tile.vector is None or tile.vector in stage.axes[-1:] else tile.lanes)
         if stage.reduction is None:
             # Wider steps share the loop's overhead, but run out of registers when there is much to compute.
-            return step + stores / 2 + 0.3 + 0.05 * arithmetic * (vectors - 1) * (profile.work > 8) + 0.1 * (vectors > 2)
+            return (
+                step + stores / 2 + 0.3 + 0.05 * arithmetic * (vectors - 1) * (profile.work > 8) + 0.1 * (vectors > 2)
+            )
         steps: float = profile.terms
         if tile.vector in profile.lengths and tile.vector is not None:
             length = profile.extents[tile.vector]
             steps, stores = steps / length * ceil(length / tile.length(tile.vector)), rows * (8 + vectors)
         innermost = stage.reduction_variables[-1]
         is_settled = profile.lengths[innermost].variables.intersection(stage.axes) <= {tile.row_axis}
-        entries = profile.terms / profile.extents[innermost] * (0.5 if is_settled and profile.longest[innermost] <= SHORT_LOOP else 6)
+        entries = (
+            profile.terms
+            / profile.extents[innermost]
+            * (0.5 if is_settled and profile.longest[innermost] <= SHORT_LOOP else 6)
+        )
         latency = _LATENCY * (1 + (len(stage.reduction.terms) > 1)) if stage.reduction.terms[0].dtype.is_float else 1
         return steps * max(step, latency + 0.3) + entries + stores + 4
 

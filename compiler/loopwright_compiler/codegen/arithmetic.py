@@ -8,7 +8,11 @@ from loopwright_compiler.codegen.text import Function, Value, element_type, fill
 from loopwright_runtime.dtypes import BOOL, DType
 
 _FLOAT_OPCODES: Final = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
-_FLOAT_INTRINSICS: Final = {"abs": "fabs", "round": "roundeven", **{name: name for name in ("floor", "ceil", "sqrt", "fma")}}
+_FLOAT_INTRINSICS: Final = {
+    "abs": "fabs",
+    "round": "roundeven",
+    **{name: name for name in ("floor", "ceil", "sqrt", "fma")},
+}
 
 
 def operate(function: Function, name: str, operands: Sequence[Value], dtype: DType) -> Value:
@@ -49,7 +53,11 @@ def _on_integers(function: Function, name: str, operands: Sequence[Value], dtype
         case "invert":
             return function.binary("xor", first, like(first, "true" if dtype is BOOL else -1))
         case "abs":
-            return first if sign == "u" else function.intrinsic(f"abs.{first.suffix}", first, first, Value("i1", 0, "false"))
+            return (
+                first
+                if sign == "u"
+                else function.intrinsic(f"abs.{first.suffix}", first, first, Value("i1", 0, "false"))
+            )
         case "lt" | "le":
             return function.compare(f"icmp {sign}{name}", first, last)
         case "eq":
@@ -99,7 +107,9 @@ def divide_by_constant(function: Function, name: str, dividend: Value, divisor: 
     # For a negative a, a // c is ~(~a // c).
     sign = function.binary("ashr", dividend, dtype.bits - 1)
     quotient = function.binary("xor", function.binary("udiv", function.binary("xor", dividend, sign), divisor), sign)
-    return quotient if name == "floordiv" else function.binary("sub", dividend, function.binary("mul", quotient, divisor))
+    return (
+        quotient if name == "floordiv" else function.binary("sub", dividend, function.binary("mul", quotient, divisor))
+    )
 
 
 def convert(function: Function, value: Value, source: DType, target: DType) -> Value:
@@ -126,7 +136,11 @@ def _saturate(function: Function, value: Value, source: DType, target: DType) ->
         result = function.convert("trunc", function.convert("fptosi", value, "i32"), element)
     else:
         result = function.convert("fptosi" if target.kind == "signed" else "fptoui", value, element)
-    for predicate, limit, answer in (("oge", target.highest + 1, target.highest), ("ole", target.lowest, target.lowest), ("uno", 0, 0)):
+    for predicate, limit, answer in (
+        ("oge", target.highest + 1, target.highest),
+        ("ole", target.lowest, target.lowest),
+        ("uno", 0, 0),
+    ):
         beyond = function.compare(f"fcmp {predicate}", value, like(value, literal(float(limit), source)))
         result = function.select(beyond, filled(element, value.lanes, literal(answer, target)), result)
     return result

@@ -1,9 +1,10 @@
 """From LLVM IR to machine code."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-import os
+
 import llvmlite.binding as llvm
 
 from loopwright_runtime.target import InstructionSet
@@ -26,7 +27,9 @@ def _optimised(text: str, isa: InstructionSet) -> Iterator[llvm.ModuleRef]:
         module.data_layout = str(machine.target_data)
         module.verify()
         options = llvm.create_pipeline_tuning_options(speed_level=1)
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = (
+            False
+        )
         builder = llvm.create_pass_builder(machine, options)
         if os.environ.get("O1"):
             builder.getModulePassManager().run(module, builder)

@@ -38,7 +38,9 @@ def emit_module(program: Program, target: Target, name: str) -> Source:
     # Without "no-builtins" LLVM may turn a loop into a call to the C library.
     width = target.isa.vector_bytes * 8
     attributes = f'attributes #0 = {{ nounwind "no-builtins" "prefer-vector-width"="{width}" }}'
-    text = "\n\n".join([f'target triple = "{target.isa.triple}"', *module.definitions, *module.declarations, attributes])
+    text = "\n\n".join(
+        [f'target triple = "{target.isa.triple}"', *module.definitions, *module.declarations, attributes]
+    )
     digest = hashlib.sha256(f"{target.isa.name}\n{text}".encode()).hexdigest()
     symbol = f"lw_{re.sub('[^A-Za-z0-9]+', '_', name).strip('_')[:40] or 'kernel'}_{digest[:12]}"
     return Source(text.replace(_PREFIX, f"@{symbol}_") + "\n", symbol)

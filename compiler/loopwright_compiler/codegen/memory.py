@@ -21,7 +21,13 @@ class Mask(NamedTuple):
 
     def value(self, function: Function) -> Value:
         known = vector("i1", [str(lane).lower() for lane in self.possible])
-        return known if self.test is None else self.test if all(self.possible) else function.binary("and", self.test, known)
+        return (
+            known
+            if self.test is None
+            else self.test
+            if all(self.possible)
+            else function.binary("and", self.test, known)
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,9 +95,15 @@ def _load_and_shuffle(function: Function, address: Address, wanted: dict[int, in
         start = min(min(wanted.values()), end - width)
         here = {lane: offset - start for lane, offset in wanted.items() if offset < start + width}
         wanted = {lane: offset for lane, offset in wanted.items() if lane not in here}
-        chunk = function.load(address.element, width, function.offset(address.base, address.element, start), address.size)
+        chunk = function.load(
+            address.element, width, function.offset(address.base, address.element, start), address.size
+        )
         placed = function.shuffle(chunk, [here.get(lane, 0) for lane in range(lanes)])
-        result = placed if result is None else function.shuffle(result, [lane + lanes * (lane in here) for lane in range(lanes)], placed)
+        result = (
+            placed
+            if result is None
+            else function.shuffle(result, [lane + lanes * (lane in here) for lane in range(lanes)], placed)
+        )
     assert result is not None
     return result
 
@@ -104,13 +116,19 @@ def store(function: Function, value: Value, address: Address, mask: Mask) -> Non
         function.intrinsic(f"masked.store.{value.suffix}.p0", None, value, pointer, mask.value(function))
     elif mask.test or address.scattered:
         pointers = _pointers(function, address)
-        function.intrinsic(f"masked.scatter.{value.suffix}.{pointers.suffix}", None, value, pointers, mask.value(function))
+        function.intrinsic(
+            f"masked.scatter.{value.suffix}.{pointers.suffix}", None, value, pointers, mask.value(function)
+        )
     else:
         # Runs of neighbours go out in pieces whose lengths are powers of two. Masked stores are slow on AMD.
         lane = 0
         while lane < lanes:
             run = 0
-            while lane + run < lanes and mask.possible[lane + run] and address.offsets[lane + run] == address.offsets[lane] + run:
+            while (
+                lane + run < lanes
+                and mask.possible[lane + run]
+                and address.offsets[lane + run] == address.offsets[lane] + run
+            ):
                 run += 1
             run = run if run in (0, lanes) else 1 << run.bit_length() - 1
             if run:

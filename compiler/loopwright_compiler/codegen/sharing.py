@@ -114,7 +114,9 @@ def run_shared(
 
     unpack = Function(module)
     address, first, stop, own = [unpack.parameter(element) for element in ("ptr", "i64", "i64", "i64")]
-    start, stride, *rest = [unpack.load(v.element, 0, unpack.offset(address, "i64", n), 8) for n, v in enumerate(values)]
+    start, stride, *rest = [
+        unpack.load(v.element, 0, unpack.offset(address, "i64", n), 8) for n, v in enumerate(values)
+    ]
     unpack.call(body, [unpack.offset(start, "i8", unpack.binary("mul", stride, own)), *rest, first, stop])
     unpack.do("ret void")
     unpack.define(name := module.fresh_name("unpack"))

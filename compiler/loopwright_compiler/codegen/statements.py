@@ -112,7 +112,9 @@ class Emitter:
     def _branch(self, statement: If) -> None:
         values, condition = self.values, statement.condition
         if not values.varies(condition):
-            self._either(values.of(condition), lambda: self.emit(statement.then), lambda: self.emit(statement.otherwise))
+            self._either(
+                values.of(condition), lambda: self.emit(statement.then), lambda: self.emit(statement.otherwise)
+            )
             return
         ways = [(condition, statement.then), (~condition, statement.otherwise)]
         for lanes, body in [(values.narrowed(taken), body) for taken, body in ways if not stmt.is_nothing(body)]:
@@ -173,7 +175,9 @@ class Emitter:
             if buffer.dtype.bytes < 4:
                 _, known, rest = lanes.separate(self.values.storage[buffer].position(indices))
                 is_dense = dense_start(known, lanes.mask.possible) is not None
-                if rest is not ZERO or (is_masked and len(set(known)) > 1 and not (is_dense and has_masked_access(self._target.isa, 1))):
+                if rest is not ZERO or (
+                    is_masked and len(set(known)) > 1 and not (is_dense and has_masked_access(self._target.isa, 1))
+                ):
                     return True
         return False
 

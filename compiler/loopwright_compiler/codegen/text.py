@@ -55,7 +55,11 @@ def literal(value: float, dtype: DType) -> str:
         return f"0xH{bits:04X}" if dtype is F16 else str(bits - (bits >> 15 << 16))
     if dtype.is_float:
         return "0x" + struct.pack(">d", value).hex()
-    return str(bool(value)).lower() if dtype is BOOL else str((int(value) + (1 << dtype.bits - 1)) % (1 << dtype.bits) - (1 << dtype.bits - 1))
+    return (
+        str(bool(value)).lower()
+        if dtype is BOOL
+        else str((int(value) + (1 << dtype.bits - 1)) % (1 << dtype.bits) - (1 << dtype.bits - 1))
+    )
 
 
 def filled(element: str, lanes: int, text: object) -> Value:

@@ -145,7 +145,11 @@ class Values:
         return value
 
     def widened(self, value: Value, lanes: int) -> Value:
-        return value if value.lanes == lanes else self._remembered((value, lanes), lambda: self.function.splat(value, lanes))
+        return (
+            value
+            if value.lanes == lanes
+            else self._remembered((value, lanes), lambda: self.function.splat(value, lanes))
+        )
 
     def _emit(self, expr: Expr) -> Value:
         lanes = self.vector if self.varies(expr) else None
@@ -176,7 +180,9 @@ class Values:
         function = self.function
         if lanes:
             same, known, rest = lanes.separate(expr)
-            total = function.binary("add", self.widened(self.of(same), lanes.width), vector("i64", [literal(n, INDEX) for n in known]))
+            total = function.binary(
+                "add", self.widened(self.of(same), lanes.width), vector("i64", [literal(n, INDEX) for n in known])
+            )
             for atom, coefficient in build.linear_parts(rest)[0]:
                 total = function.binary("add", total, self._scaled(atom, coefficient))
             return total
@@ -188,7 +194,9 @@ class Values:
 
     def _scaled(self, atom: Expr, coefficient: int) -> Value:
         value = self.of(atom)
-        return value if coefficient == 1 else self.function.binary("mul", value, like(value, literal(coefficient, INDEX)))
+        return (
+            value if coefficient == 1 else self.function.binary("mul", value, like(value, literal(coefficient, INDEX)))
+        )
 
     def _narrow_test(self, index: Expr, lanes: Vector) -> Value | None:
         """`index >= 0` in 32-bit lanes, of which a register holds twice as many."""
@@ -196,19 +204,28 @@ class Values:
         if rest is not ZERO or max(map(abs, known)) >= 2**30:
             return None
         clamped = self.of(build.maximum(build.minimum(same, 2**30), -(2**30)))
-        base = self.widened(self._remembered((clamped, "i32"), lambda: self.function.convert("trunc", clamped, "i32")), lanes.width)
+        base = self.widened(
+            self._remembered((clamped, "i32"), lambda: self.function.convert("trunc", clamped, "i32")), lanes.width
+        )
         return self.function.compare("icmp sge", base, vector("i32", [-offset for offset in known]))
 
     def _operation(self, expr: Op, values: list[Value]) -> Value:
         function, source = self.function, expr.children[0].dtype
         placeholders = [c if isinstance(c, Const) else Var(n, "operand", c.dtype) for n, c in enumerate(expr.children)]
-        if expr.name not in ("select", "bitcast") and (body := _definition(expr.name, tuple(placeholders), expr.dtype)) is not None:
+        if (
+            expr.name not in ("select", "bitcast")
+            and (body := _definition(expr.name, tuple(placeholders), expr.dtype)) is not None
+        ):
             return self._instance(body, dict(zip(placeholders, values, strict=True)))
         lanes = max(value.lanes for value in values)
         operands = [self.widened(value, lanes) for value in values]
         match expr:
             case Op("select"):
-                return function.select(values[0], *operands[1:]) if values[0].lanes or not lanes else function.select(*operands)
+                return (
+                    function.select(values[0], *operands[1:])
+                    if values[0].lanes or not lanes
+                    else function.select(*operands)
+                )
             case Op("bitcast"):
                 return function.convert("bitcast", operands[0], element_type(expr.dtype))
             case Op("cast"):
@@ -223,7 +240,9 @@ class Values:
 
         def visit(node: Expr) -> Value:
             if node not in done:
-                done[node] = self._operation(node, list(map(visit, node.children))) if isinstance(node, Op) else self.of(node)
+                done[node] = (
+                    self._operation(node, list(map(visit, node.children))) if isinstance(node, Op) else self.of(node)
+                )
             return done[node]
 
         return visit(body)
@@ -247,7 +266,9 @@ class Values:
         if self._is_harmless(then, set()) and self._is_harmless(otherwise, set()):
             return self.function.select(test, *[self.widened(self.of(branch), width) for branch in (then, otherwise)])
         if not test.lanes:
-            return self._either(test, *[lambda b=branch: self.widened(self.of(b), width) for branch in (then, otherwise)])
+            return self._either(
+                test, *[lambda b=branch: self.widened(self.of(b), width) for branch in (then, otherwise)]
+            )
         return self.function.select(test, self._where(condition, then), self._where(~condition, otherwise))
 
     def _either(self, test: Value, *branches: Callable[[], Value]) -> Value:
@@ -273,7 +294,9 @@ class Values:
         if narrowed is None:
             return idle
         with self.lanes(narrowed):
-            if narrowed.mask.test and any(n.buffers and (isinstance(n, Fold) or not self.varies(n)) for n in nodes([expr])):
+            if narrowed.mask.test and any(
+                n.buffers and (isinstance(n, Fold) or not self.varies(n)) for n in nodes([expr])
+            ):
                 return self._either(self.any_lane(), lambda: self.widened(self.of(expr), width), lambda: idle)
             return self.widened(self.of(expr), width)
 
@@ -304,7 +327,9 @@ class Values:
         pointer, element = self.storage[buffer].pointer, memory_type(buffer.dtype)
         if terms:
             steps = self.of(build.from_parts(terms))
-            pointer = self._remembered((pointer, steps), lambda: self.function.offset(self.storage[buffer].pointer, element, steps))
+            pointer = self._remembered(
+                (pointer, steps), lambda: self.function.offset(self.storage[buffer].pointer, element, steps)
+            )
         return self.function.offset(pointer, element, offset)
 
     def _address(self, buffer: Buffer, indices: tuple[Expr, ...], lanes: Vector) -> Address:

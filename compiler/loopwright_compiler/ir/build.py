@@ -327,7 +327,12 @@ def _bitwise(name: str, fold: Callable[[int, int], int]) -> Callable[[Expr, Expr
             left, right = right, left
         if isinstance(left, Const) and isinstance(right, Const):
             return Const(fold(left.value, right.value))
-        if name == "and" and isinstance(right, Const) and 0 <= right.value < 2**62 and not right.value & right.value + 1:
+        if (
+            name == "and"
+            and isinstance(right, Const)
+            and 0 <= right.value < 2**62
+            and not right.value & right.value + 1
+        ):
             return left % (right.value + 1)
         return Op(name, (left, right), INDEX)
 

@@ -5,7 +5,21 @@ from typing import Final, assert_never
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Fold, Load, Op, Sum, Var
-from loopwright_compiler.ir.stmt import Allocate, AllReduce, Barrier, Block, For, If, Lanes, Launch, Let, Produce, Stmt, Store, is_nothing
+from loopwright_compiler.ir.stmt import (
+    Allocate,
+    AllReduce,
+    Barrier,
+    Block,
+    For,
+    If,
+    Lanes,
+    Launch,
+    Let,
+    Produce,
+    Stmt,
+    Store,
+    is_nothing,
+)
 from loopwright_runtime.dtypes import BOOL, F32
 
 _CONDITIONAL, _OR, _AND, _NOT, _COMPARISON, _ADDITIVE, _MULTIPLICATIVE, _UNARY, _ATOM = 0, 1, 2, 3, 4, 9, 10, 11, 12

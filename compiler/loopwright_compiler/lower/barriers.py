@@ -67,7 +67,9 @@ class _Placing:
         """`since` are the accesses since the last barrier. `own` are the buffers being produced around here."""
         is_way = self._leads_to_production(statement)
         produced = self._written_by(statement) if isinstance(statement, Produce) else frozenset()
-        needs = _Accesses(self._reads([statement] if is_way else list(statements(statement))) - own - produced, produced)
+        needs = _Accesses(
+            self._reads([statement] if is_way else list(statements(statement))) - own - produced, produced
+        )
         wait: list[Stmt] = [Barrier()] if since.conflicts_with(needs) else []
         since = needs if wait else since | needs
         if is_way:

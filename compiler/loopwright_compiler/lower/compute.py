@@ -104,9 +104,9 @@ class _Reducing:
         for level, loop in reversed(list(enumerate(loops))):
             if loop.reduces:
                 start = level
-            elif loop.kind in ("serial", "parallel"):
-                break
-            elif loop.kind == "unrolled" and (registers := registers * self._length(loop, place)) > _MOST_ACCUMULATORS:
+            elif loop.kind in ("serial", "parallel") or (
+                loop.kind == "unrolled" and (registers := registers * self._length(loop, place)) > _MOST_ACCUMULATORS
+            ):
                 break
         return start
 
@@ -137,17 +137,26 @@ class _Reducing:
         return self._accumulate(frontier.with_guards(self._term_guards), None, finish)
 
     def _owned(self, statement: Stmt) -> Stmt:
-        return when(build.all_of([index <= 0 for index in self._across if index in self._computation.writers]), statement)
+        return when(
+            build.all_of([index <= 0 for index in self._across if index in self._computation.writers]), statement
+        )
 
     def _update(self, state: Sequence[Element]) -> Stmt:
-        return when(self._counts, _store(state, combined(self._reducer, _loaded(state), self._terms, in_order=self._loops.in_order)))
+        return when(
+            self._counts,
+            _store(state, combined(self._reducer, _loaded(state), self._terms, in_order=self._loops.in_order)),
+        )
 
     def _with_state(self, frontier: Frontier) -> Stmt:
         computation, reducer = self._computation, self._reducer
         rest = [*self._middle, *self._inner]
         spanned = [loop for loop in rest if not loop.reduces and loop.kind != "bound"]
         stage = computation.stage
-        in_place = {value: buffer for value, buffer in zip(stage.values, stage.buffers, strict=True) if buffer in computation.kept}
+        in_place = {
+            value: buffer
+            for value, buffer in zip(stage.values, stage.buffers, strict=True)
+            if buffer in computation.kept
+        }
         scratch = {
             variable: computation.numbering.buffer(self._name(variable, "partial"), variable.dtype)
             for variable in reducer.left
@@ -173,7 +182,9 @@ class _Reducing:
         if first_pass_is_certain:
             is_first = build.all_of([loop.variable <= 0 for loop in passes])
             loops = [replace(loop, stop=build.maximum(loop.stop, 1)) if loop.reduces else loop for loop in middle]
-            return self._wrap(1, frontier, lambda at: self._resume(at.with_guards(self._term_guards), state, is_first), loops)
+            return self._wrap(
+                1, frontier, lambda at: self._resume(at.with_guards(self._term_guards), state, is_first), loops
+            )
         clear = self._each_point([*middle, *self._inner], frontier, self._owned(_store(state, reducer.identity)))
         update = self._wrap(1, frontier.with_guards(self._term_guards), lambda at: self._resume(at, state, FALSE))
         return block([clear, update])
@@ -208,7 +219,11 @@ class _Reducing:
         def whole(body: Stmt, loops: Sequence[Loop]) -> Stmt:
             for loop, length in reversed(list(zip(loops, lengths, strict=False))):
                 stop = Const(length)
-                body = Lanes(loop.variable, length, stop, body) if loop.kind == "lanes" else For(loop.variable, ZERO, stop, body, "unrolled")
+                body = (
+                    Lanes(loop.variable, length, stop, body)
+                    if loop.kind == "lanes"
+                    else For(loop.variable, ZERO, stop, body, "unrolled")
+                )
             return body
 
         start = whole(_store(accumulators, reducer.identity), spanned)
@@ -231,5 +246,7 @@ class _Reducing:
             moved, width = width // 2, (width + 1) // 2
             low = [(buffer, tuple[Expr, ...](tile)) for buffer in buffers]
             high = [(buffer, (*tile[:-1], tile[-1] + width)) for buffer in buffers]
-            steps.append(Lanes(tile[-1], moved, Const(moved), _store(low, combined(self._reducer, _loaded(low), _loaded(high)))))
+            steps.append(
+                Lanes(tile[-1], moved, Const(moved), _store(low, combined(self._reducer, _loaded(low), _loaded(high))))
+            )
         return block(steps)

@@ -70,7 +70,14 @@ class StageLoops:
     """A vectorized loop becomes a loop over vectors, in its place, and a loop over lanes, innermost of all."""
 
     def __init__(
-        self, plan: Plan, region: Box, place: Place, numbering: Numbering, *, vector_bytes: int, block_threads: int | None
+        self,
+        plan: Plan,
+        region: Box,
+        place: Place,
+        numbering: Numbering,
+        *,
+        vector_bytes: int,
+        block_threads: int | None,
     ) -> None:
         self.plan, self._numbering = plan, numbering
         stage, facts = plan.stage, place.facts

@@ -56,7 +56,14 @@ class Nest:
         return Frontier(replace(place, idle=()), tuple(guards), tuple(loops.bindings), frozenset(unbound))
 
     def wrap(
-        self, loops: Sequence[Loop], frontier: Frontier, body: Body, *, attach: bool = False, meeting: int = 0, hold: bool = False
+        self,
+        loops: Sequence[Loop],
+        frontier: Frontier,
+        body: Body,
+        *,
+        attach: bool = False,
+        meeting: int = 0,
+        hold: bool = False,
     ) -> Stmt:
         """With `attach`, the loops hold the stages placed in them. With `hold`, threads also meet in the body."""
 
@@ -130,7 +137,9 @@ class Nest:
             # Idle lanes of an accumulator may be overwritten, so the lanes of a vector are cut only by the region.
             if loop.kind == "lanes" and guard.counts_term:
                 least = greatest = None
-            if (together and self._parts_threads(guard.condition, frontier)) or (is_blocked and guard.condition.buffers):
+            if (together and self._parts_threads(guard.condition, frontier)) or (
+                is_blocked and guard.condition.buffers
+            ):
                 least = greatest = None
             if loop.kind in ("lanes", "unrolled"):
                 least = None
@@ -177,7 +186,9 @@ class Nest:
         place = frontier.place.inside(variable, ZERO, launched, sequential=False)
         if loop.mark.thread_indices:
             place = replace(place, threads={**place.threads, variable: Interval.of_extent(extent)})
-        return Let(variable, value, launched, body(replace(frontier, place=place, unbound=frontier.unbound - {variable})))
+        return Let(
+            variable, value, launched, body(replace(frontier, place=place, unbound=frontier.unbound - {variable}))
+        )
 
 
 def _relaxed(condition: Expr, inner: frozenset[Var]) -> Expr | None:

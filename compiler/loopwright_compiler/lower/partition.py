@@ -55,10 +55,16 @@ def partition(root: Stmt, facts: Facts) -> Stmt:
 def _partition(statement: Stmt, facts: Facts, allowance: int) -> Stmt:
     if isinstance(statement, Lanes | Launch):
         # In a launch, a copy for some threads would part them from the others.
-        return statement if isinstance(statement, Lanes) or _threads_meet(statement) else _inside(statement, facts, allowance)
+        return (
+            statement
+            if isinstance(statement, Lanes) or _threads_meet(statement)
+            else _inside(statement, facts, allowance)
+        )
     if isinstance(statement, If):
         then = _partition(statement.then, facts.assume(statement.condition), allowance)
-        return when(statement.condition, then, _partition(statement.otherwise, facts.assume(~statement.condition), allowance))
+        return when(
+            statement.condition, then, _partition(statement.otherwise, facts.assume(~statement.condition), allowance)
+        )
     if isinstance(statement, Let) or (isinstance(statement, For) and statement.kind != "unrolled"):
         inner = facts_inside(statement, facts)
         if (tests := _tests(statement, inner)) and 2 * weight(statement.body, inner) <= allowance:
@@ -72,7 +78,9 @@ def _inside(statement: Stmt, facts: Facts, allowance: int) -> Stmt:
 
 
 def _threads_meet(launch: Launch) -> bool:
-    return any(isinstance(s, AllReduce) or (isinstance(s, Allocate) and s.scope == "shared") for s in statements(launch))
+    return any(
+        isinstance(s, AllReduce) or (isinstance(s, Allocate) and s.scope == "shared") for s in statements(launch)
+    )
 
 
 def _branches(body: Stmt, tests: list[Expr], facts: Facts, allowance: int) -> Stmt:
@@ -143,7 +151,11 @@ def _border_conditions(exprs: tuple[Expr, ...], innermost: Var) -> Iterator[Expr
     for node in nodes(exprs):
         match node:
             case Op("select", (condition, then, otherwise)):
-                yield condition if then.depth >= otherwise.depth or otherwise is FALSE or node.dtype is INDEX else ~condition
+                yield (
+                    condition
+                    if then.depth >= otherwise.depth or otherwise is FALSE or node.dtype is INDEX
+                    else ~condition
+                )
             # A clamp that stays the same through the innermost loop costs nothing.
             case Op("min" | "max" as name, operands) if node.dtype is INDEX and innermost in node.variables:
                 moving = [operand for operand in operands if innermost in operand.variables]

@@ -42,7 +42,9 @@ def lower(schedule: Schedule, machine: Machine, passes: Sequence[Pass] = PASSES)
     run, prepare = nests.run, nests.prepare
     _require_small_enough(schedule, block([prepare, run]))
     if audit := audit_pipeline(pipeline):
-        run = block([run, when(build.apply("ne", Load(FAULT_FLAG, ()), 0), Realizer(Schedule.plain(audit), machine).run)])
+        run = block(
+            [run, when(build.apply("ne", Load(FAULT_FLAG, ()), 0), Realizer(Schedule.plain(audit), machine).run)]
+        )
     if pipeline.has_work is FALSE:
         run = prepare = NOTHING
     run, prepare = [_through(passes, body, pipeline, tensors | {FAULT_FLAG}) for body in (run, prepare)]
@@ -54,7 +56,9 @@ def lower(schedule: Schedule, machine: Machine, passes: Sequence[Pass] = PASSES)
         tuple([requirement for requirement in pipeline.requirements if requirement.condition.variables <= sizes]),
     )
     ordered = tuple([size for size in pipeline.sizes if size in sizes])
-    return Program(pipeline, nests.prepared, ordered, replace(early, requirements=()) if is_nothing(prepare) else early, whole)
+    return Program(
+        pipeline, nests.prepared, ordered, replace(early, requirements=()) if is_nothing(prepare) else early, whole
+    )
 
 
 def _through(passes: Sequence[Pass], body: Stmt, pipeline: Pipeline, tensors: frozenset[Buffer]) -> Stmt:
@@ -86,6 +90,8 @@ def _sizes_to_prepare(pipeline: Pipeline, prepare: Stmt, prepared: Sequence[Tens
     )
     premises = [need.condition for need in pipeline.requirements if need.buffer is None]
     premises += [part for result in pipeline.results for part in result.shape]
-    while linked := [premise.variables for premise in premises if premise.variables & sizes and premise.variables - sizes]:
+    while linked := [
+        premise.variables for premise in premises if premise.variables & sizes and premise.variables - sizes
+    ]:
         sizes = sizes.union(*linked)
     return sizes

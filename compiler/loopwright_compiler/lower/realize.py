@@ -10,7 +10,17 @@ from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bounds import Box, Interval
 from loopwright_compiler.ir.expr import FALSE, ONE, Buffer, Const, Expr, Var
 from loopwright_compiler.ir.simplify import simplify
-from loopwright_compiler.ir.stmt import BLOCK_INDICES, NOTHING, THREAD_INDICES, Allocate, Launch, Produce, Stmt, block, when
+from loopwright_compiler.ir.stmt import (
+    BLOCK_INDICES,
+    NOTHING,
+    THREAD_INDICES,
+    Allocate,
+    Launch,
+    Produce,
+    Stmt,
+    block,
+    when,
+)
 from loopwright_compiler.lower.compute import Computation
 from loopwright_compiler.lower.loops import StageLoops
 from loopwright_compiler.lower.nest import Nest
@@ -46,7 +56,9 @@ class Realizer:
         self._store(sites.stored[ROOT], root)
         roots = sites.computed[ROOT]
         early = [plan for plan in roots if plan.precomputed_at]
-        prepare, run = [self._at_root([p for p in roots if bool(p.precomputed_at) == is_early], root) for is_early in (True, False)]
+        prepare, run = [
+            self._at_root([p for p in roots if bool(p.precomputed_at) == is_early], root) for is_early in (True, False)
+        ]
         self.prepared = tuple([Tensor(b, self._views[b].shape) for plan in early for b in self._storage_of(plan)])
         self.prepare, self.run = locate_accesses(prepare, self._views), locate_accesses(run, self._views)
 
@@ -55,7 +67,9 @@ class Realizer:
         produced = [self._launch(plan, place) for plan in roots]
         for plan, statement in reversed(list(zip(roots, produced, strict=True))):
             inner = [member for member in self._sites.members(plan)[:-1] if member in self._sites.allocated[ROOT]]
-            body = self._allocate([] if plan.precomputed_at else [plan], block([self._allocate(inner, statement), body]))
+            body = self._allocate(
+                [] if plan.precomputed_at else [plan], block([self._allocate(inner, statement), body])
+            )
         return body
 
     def _launch(self, plan: Plan, place: Place) -> Stmt:
@@ -66,7 +80,9 @@ class Realizer:
         while True:
             before, body = dict(self._extents), self._produce(plan, place)
             if before == self._extents:
-                return Launch(tuple(map(before.__getitem__, BLOCK_INDICES)), tuple(map(before.__getitem__, THREAD_INDICES)), body)
+                return Launch(
+                    tuple(map(before.__getitem__, BLOCK_INDICES)), tuple(map(before.__getitem__, THREAD_INDICES)), body
+                )
 
     def hardware_index(self, mark: Mark, extent: Expr) -> tuple[Expr, Expr]:
         if mark.index is not None:
@@ -167,7 +183,11 @@ class Realizer:
             vector_bytes=self._machine.vector_bytes,
             block_threads=threads.value if isinstance(threads, Const) else 1 if in_launch else None,
         )
-        meetings = [n for n, loop in enumerate(loops.loops, 1) if Site(plan.name, loop.site) in self._threads.meeting_places]
+        meetings = [
+            n for n, loop in enumerate(loops.loops, 1) if Site(plan.name, loop.site) in self._threads.meeting_places
+        ]
         writers = THREAD_INDICES if in_launch and self._threads.scopes[plan.name] != "local" else ()
-        computation = Computation(loops, Nest(loops, self), self._numbering, self._kept, max(meetings, default=0), writers)
+        computation = Computation(
+            loops, Nest(loops, self), self._numbering, self._kept, max(meetings, default=0), writers
+        )
         return when(is_needed, Produce(plan.name, computation.statement(place)))

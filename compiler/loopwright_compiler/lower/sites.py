@@ -77,14 +77,18 @@ class Sites:
         reduction, site = host.stage.reduction, plan.compute
         assert site.loop is not None
         if reduction and not host.reducing.isdisjoint(host.loops[: host.loops.index(site.loop) + 1]):
-            if any(not expr.buffers.isdisjoint(plan.stage.buffers) for expr in (*reduction.extents, *host.stage.values)):
+            if any(
+                not expr.buffers.isdisjoint(plan.stage.buffers) for expr in (*reduction.extents, *host.stage.values)
+            ):
                 raise refusal(
                     f"{host.name} reads {plan.name} in a loop bound or in `init`, outside the steps of its reduction;"
                     f" compute {plan.name} at a loop outside {host.reduction_loops[0].label}",
                     site.at,
                 )
 
-    def _outside(self, plan: Plan, site: Site | None, inner: tuple[Site, ...], verb: str, other: str) -> tuple[Site, ...]:
+    def _outside(
+        self, plan: Plan, site: Site | None, inner: tuple[Site, ...], verb: str, other: str
+    ) -> tuple[Site, ...]:
         if site is None:
             return inner
         path = self._path(site)

@@ -77,7 +77,9 @@ class _Tidying:
                     return NOTHING
                 statement = replace(statement, count=pinned(count, facts))
             case Let(variable, value, _, body):
-                if isinstance(value, Const) or (isinstance(value, Var) and value not in (*BLOCK_INDICES, *THREAD_INDICES)):
+                if isinstance(value, Const) or (
+                    isinstance(value, Var) and value not in (*BLOCK_INDICES, *THREAD_INDICES)
+                ):
                     return self._with(variable, value).visit(body, facts)
         inner = facts_inside(statement, facts)
         return map_children(statement, lambda child: self.visit(child, inner))

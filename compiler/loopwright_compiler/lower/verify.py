@@ -32,8 +32,12 @@ def violations(root: Stmt, sizes: frozenset[Var], scalars: frozenset[Var], tenso
             yield f"a {type(statement).__name__} is inside vector lanes"
         match statement:
             case Store(writes):
-                yield from (f"{w.buffer.name} is written outside its storage" for w in writes if w.buffer not in buffers)
-                yield from (f"{w.buffer.name} is given a {w.value.dtype}" for w in writes if w.value.dtype != w.buffer.dtype)
+                yield from (
+                    f"{w.buffer.name} is written outside its storage" for w in writes if w.buffer not in buffers
+                )
+                yield from (
+                    f"{w.buffer.name} is given a {w.value.dtype}" for w in writes if w.value.dtype != w.buffer.dtype
+                )
             case For(variable) | Lanes(variable) | Let(variable):
                 if variable in variables:
                     yield f"{variable.label} is bound twice"

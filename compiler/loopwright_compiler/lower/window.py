@@ -86,4 +86,7 @@ def _carried(span: Interval, loops: Sequence[Enclosing], others: list[Expr], fac
 
 def _is_linear(span: Interval, variable: Var) -> bool:
     """Then the window moves across the seam between two runs of the loop just as it does within one."""
-    return all(variable not in (end - variable * build.coefficient_of(end, variable)).variables for end in (span.first, span.last))
+    return all(
+        variable not in (end - variable * build.coefficient_of(end, variable)).variables
+        for end in (span.first, span.last)
+    )

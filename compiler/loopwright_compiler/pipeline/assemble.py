@@ -131,7 +131,9 @@ class _Checks:
             f"{_literal(origin.text)} reads outside {buffer.name}: index {obligation.axis + 1} reaches from $0 to $1,"
             " and the dimension is $2; guard the read with a condition, or read through pad, repeat_edge or mirror"
         )
-        self._require(condition, message, origin.position, reached.first, reached.last, obligation.extent, buffer=buffer)
+        self._require(
+            condition, message, origin.position, reached.first, reached.last, obligation.extent, buffer=buffer
+        )
 
     def domains(self, operator: tree.Operator, stages: Iterable[Stage], facts: Facts) -> None:
         positions = {stage.names[0]: stage.position for stage in operator.stages}
@@ -151,4 +153,6 @@ class _Checks:
                     reach = max(inner.upper(node), -1 - inner.lower(node))
                     if isinstance(reach, int) and reach >= 2**63:
                         message = f"arithmetic on sizes and indices in {stage.name} reaches {reach}, past 64 bits"
-                        raise OperatorError(f"{message}; cast an operand with i64(...) to let it wrap", at.line, at.column)
+                        raise OperatorError(
+                            f"{message}; cast an operand with i64(...) to let it wrap", at.line, at.column
+                        )

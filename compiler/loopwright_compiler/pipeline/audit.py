@@ -64,7 +64,9 @@ class _Auditor:
     def copy(self, stage: Stage) -> Stage:
         """The stage again, in buffers of its own, since faults may depend on its values."""
         self._copies.update({buffer: self.numbering.buffer(buffer.name, buffer.dtype) for buffer in stage.buffers})
-        return replace(stage.rewritten(self._quiet), buffers=tuple(map(self._copies.__getitem__, stage.buffers)), results=())
+        return replace(
+            stage.rewritten(self._quiet), buffers=tuple(map(self._copies.__getitem__, stage.buffers)), results=()
+        )
 
     def shadow(self, stage: Stage) -> Stage | None:
         shared = [self._in_reduction(stage.reduction)] if stage.reduction else []
@@ -97,7 +99,11 @@ class _Auditor:
                 return _worst([self._fault(condition), _branch(condition, self._fault(then), self._fault(otherwise))])
             case Fold(reduction):
                 return self._in_reduction(reduction)
-        own = [Load(self._shadows[expr.buffer], expr.children)] if isinstance(expr, Load) and expr.buffer in self._shadows else []
+        own = (
+            [Load(self._shadows[expr.buffer], expr.children)]
+            if isinstance(expr, Load) and expr.buffer in self._shadows
+            else []
+        )
         return _worst([*[self._fault(child) for child in expr.children], *own])
 
     def _in_reduction(self, reduction: Reduction) -> Expr:

@@ -95,6 +95,9 @@ def cover(reads: list[RegionRead], limits: Box, facts: Facts) -> Box:
         ends = [read.ends[axis] for read in reads]
         first = build.minimum(*[limit.first if first is None else first for first, _ in ends])
         last = build.maximum(*[limit.last if last is None else last for _, last in ends])
-        first, last = build.maximum(simplify(first, facts), limit.first), build.minimum(simplify(last, facts), limit.last)
+        first, last = (
+            build.maximum(simplify(first, facts), limit.first),
+            build.minimum(simplify(last, facts), limit.last),
+        )
         box.append(Interval(simplify(first, facts), simplify(last, facts)))
     return tuple(box)

@@ -54,7 +54,9 @@ def search_reducer(kind: str, dtype: DType, counter: DType, numbering: Numbering
     wins_tie = ~beats(best, value) & (position < place)
     worst = _lowest(dtype) if kind == "argmax" else _highest(dtype)
     identity = (build.constant(worst, dtype), Const(-1, counter))
-    return Reducer((best, place), (value, position), choose((wins | wins_tie) & (position >= 0)), choose(wins), identity)
+    return Reducer(
+        (best, place), (value, position), choose((wins | wins_tie) & (position >= 0)), choose(wins), identity
+    )
 
 
 def combined(

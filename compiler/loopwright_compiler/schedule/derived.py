@@ -4,16 +4,16 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
+from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bounds import Interval, Iterations
 from loopwright_compiler.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Reduction, Var
 from loopwright_compiler.ir.simplify import simplify
-from loopwright_compiler.ir import build
-from loopwright_compiler.schedule.placement import checked_scope
 from loopwright_compiler.ir.walk import rewriter, substituter
 from loopwright_compiler.pipeline.reads import cover, regions_read
 from loopwright_compiler.pipeline.stage import Numbering, Stage, Tensor
-from loopwright_compiler.schedule.state import Layout, Plan, Relation, Schedule, Site, listed, refusal
 from loopwright_compiler.schedule.order import keeps_order, require_safe_order
+from loopwright_compiler.schedule.placement import checked_scope
+from loopwright_compiler.schedule.state import Layout, Plan, Relation, Schedule, Site, listed, refusal
 from loopwright_compiler.schedule.unfold import Unfolding, highest
 
 _Item = TypeVar("_Item")
@@ -36,7 +36,11 @@ def _with_stage_before(schedule: Schedule, new: Plan, follower: str, numbering: 
 
 
 def cache_read(
-    schedule: Schedule, source: Plan | Tensor, names: tuple[str, ...], scope: str = "local", readers: list[Plan] | None = None
+    schedule: Schedule,
+    source: Plan | Tensor,
+    names: tuple[str, ...],
+    scope: str = "local",
+    readers: list[Plan] | None = None,
 ) -> Schedule:
     numbering = Numbering(schedule.next_id)
     if isinstance(source, Plan):
@@ -54,9 +58,7 @@ def cache_read(
         raise refusal(f"{cause}; the readers of {originals[0].name} are: {who}")
     facts = schedule.pipeline.facts
     reads = [
-        read
-        for plan in chosen
-        for read in regions_read(plan.stage, frozenset(originals), _whole(plan.stage), facts)
+        read for plan in chosen for read in regions_read(plan.stage, frozenset(originals), _whole(plan.stage), facts)
     ]
     axes = tuple([numbering.variable(label) for label in labels])
     copies = _buffers(names[0], originals, numbering)
@@ -127,7 +129,9 @@ def rfactor(schedule: Schedule, plan: Plan, names: tuple[str, ...], loop: Var, f
     if old.reduction is None or loop not in plan.reducing:
         raise refusal(f"rfactor takes a reduction loop, and {plan.name}'s are: {listed(plan.reduction_loops)}")
     if not -len(spatial) - 1 <= factor_axis <= len(spatial):
-        raise refusal(f"factor_axis must be from 0 to {len(spatial)}, a place among the spatial loops {listed(spatial)}")
+        raise refusal(
+            f"factor_axis must be from 0 to {len(spatial)}, a place among the spatial loops {listed(spatial)}"
+        )
     if mark := plan.marks.get(loop):
         raise refusal(f"line {mark.at.line} applies {mark.step} to {loop.label}; rfactor before that step")
     place = factor_axis % (len(spatial) + 1)

@@ -26,7 +26,9 @@ def bind(schedule: Schedule, plan: Plan, loop: Var, index: str) -> Schedule:
 
 def cooperate(schedule: Schedule, plan: Plan, loop: Var, vector: int = 1) -> Schedule:
     if loop in plan.reducing:
-        raise refusal(f"cooperate takes a spatial loop ({listed(plan.spatial_loops)}); bind {loop.label} to a thread index")
+        raise refusal(
+            f"cooperate takes a spatial loop ({listed(plan.spatial_loops)}); bind {loop.label} to a thread index"
+        )
     if vector != 1:
         require_room_for_vector(plan, loop, vector)
     return _bound(schedule, plan, loop, Mark("cooperate", schedule.at, vector if vector > 1 else None))
@@ -34,7 +36,11 @@ def cooperate(schedule: Schedule, plan: Plan, loop: Var, vector: int = 1) -> Sch
 
 def _bound(schedule: Schedule, plan: Plan, loop: Var, mark: Mark) -> Schedule:
     for other, earlier in plan.marks.items():
-        shared = [index for index in mark.thread_indices or [mark.index] if index in (earlier.thread_indices or [earlier.index])]
+        shared = [
+            index
+            for index in mark.thread_indices or [mark.index]
+            if index in (earlier.thread_indices or [earlier.index])
+        ]
         if other is not loop and shared and shared[0] is not None:
             raise refusal(
                 f"line {earlier.at.line} already gives {shared[0].label} to {other.label}, and nested loops cannot"

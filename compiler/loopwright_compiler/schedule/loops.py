@@ -12,7 +12,13 @@ MOST_LOOPS: Final = 48
 
 
 def split(
-    schedule: Schedule, plan: Plan, names: tuple[str, ...], loop: Var, factor: int | None = None, *, nparts: int | None = None
+    schedule: Schedule,
+    plan: Plan,
+    names: tuple[str, ...],
+    loop: Var,
+    factor: int | None = None,
+    *,
+    nparts: int | None = None,
 ) -> Schedule:
     count = factor if nparts is None else nparts
     if count is None or (factor is not None and nparts is not None):

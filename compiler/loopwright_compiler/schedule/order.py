@@ -28,7 +28,11 @@ def require_safe_order(
     for place, loop in enumerate(loops):
         if loop not in plan.reducing or not unfolding.extents[loop].buffers:
             continue
-        reading = [n for n, root in enumerate(variables) if root in unfolding.made_from[loop] and unfolding.extents[root].buffers]
+        reading = [
+            n
+            for n, root in enumerate(variables)
+            if root in unfolding.made_from[loop] and unfolding.extents[root].buffers
+        ]
         for other in loops if spatial else loops[place:]:
             earlier = [root for root in variables[: max(reading, default=0)] if root in unfolding.made_from[other]]
             if earlier:

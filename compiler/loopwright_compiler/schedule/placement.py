@@ -103,7 +103,15 @@ def _derivation(plan: Plan, loops: tuple[Var, ...]) -> tuple[Relation, ...] | No
 
 def inline(schedule: Schedule, plan: Plan) -> Schedule:
     _require_intermediate(plan)
-    if plan.relations or plan.marks or plan.reordered_at or plan.layout or plan.store or plan.hoist or plan.precomputed_at:
+    if (
+        plan.relations
+        or plan.marks
+        or plan.reordered_at
+        or plan.layout
+        or plan.store
+        or plan.hoist
+        or plan.precomputed_at
+    ):
         raise refusal(f"an inlined stage has no loops or storage; remove the earlier steps on {plan.name}, or this one")
     for other in schedule.plans.values():
         if any(site.stage == plan.name for site in other.sites):

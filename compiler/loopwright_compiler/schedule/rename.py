@@ -29,7 +29,9 @@ def translate_schedule(schedule: str, origin: Operator, destination: Operator) -
         raise ValueError(f"{origin.name} and {destination.name} are different operators")
     pairs = list(zip(stage_names(origin), stage_names(destination), strict=True))
     values = [name for stage in destination.stages for name in stage.names]
-    if values == [name for stage in origin.stages for name in stage.names] and all(a.loops == b.loops for a, b in pairs):
+    if values == [name for stage in origin.stages for name in stage.names] and all(
+        a.loops == b.loops for a, b in pairs
+    ):
         return schedule
     stages = _Names([(old.name, new.name) for old, new in pairs] + [(name, name) for name in origin.parameters], values)
     loops = {old.name: _Names(zip(old.loops, new.loops, strict=True)) for old, new in pairs}

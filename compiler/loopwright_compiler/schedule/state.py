@@ -172,7 +172,12 @@ class Schedule:
             return replace(moves[site], at=site.at) if site in moves else site
 
         return self.with_plans(
-            replace(plan, compute=moved(plan.compute), store=plan.store and moved(plan.store), hoist=plan.hoist and moved(plan.hoist))
+            replace(
+                plan,
+                compute=moved(plan.compute),
+                store=plan.store and moved(plan.store),
+                hoist=plan.hoist and moved(plan.hoist),
+            )
             if any(site in moves for site in plan.sites)
             else plan
             for plan in self.plans.values()

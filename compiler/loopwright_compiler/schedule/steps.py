@@ -34,13 +34,20 @@ class Step:
                 return inspect.Signature(own).bind(*statement.arguments or (), **statement.keywords)
             except TypeError:
                 pass
-        raise refusal(f"{statement.step} is written like this: {self.usage.replace('S.', f'{statement.stage}.')}", statement.at)
+        raise refusal(
+            f"{statement.step} is written like this: {self.usage.replace('S.', f'{statement.stage}.')}", statement.at
+        )
 
 
 _SITE: Final[dict[str, Kind]] = {"host": "stage", "loop": "loop"}
 
 STEPS: Final = {
-    "split": Step(loops.split, "outer, inner = S.split(i, 8)", {"loop": "loop", "factor": "number", "nparts": "number"}, "two loops"),
+    "split": Step(
+        loops.split,
+        "outer, inner = S.split(i, 8)",
+        {"loop": "loop", "factor": "number", "nparts": "number"},
+        "two loops",
+    ),
     "fuse": Step(loops.fuse, "fused = S.fuse(i, j)", {"loops": "loop"}, "a loop"),
     "reorder": Step(loops.reorder, "S.reorder(j, i)", {"loops": "loop"}),
     "parallel": Step(loops.parallel, "S.parallel(i)", {"loop": "loop"}),
@@ -60,9 +67,16 @@ STEPS: Final = {
     "hoist_storage": Step(placement.hoist_storage, "S.hoist_storage(Reader, i)", _SITE),
     "layout": Step(placement.layout, "S.layout(j, i, pad=0)", {"loops": "any loop", "pad": "number"}),
     "precompute": Step(placement.precompute, "S.precompute()", {}),
-    "cache_read": Step(derived.cache_read, 'Copy = S.cache_read("local", readers=[Reader])', {"scope": "word", "readers": "stages"}, "a stage"),
+    "cache_read": Step(
+        derived.cache_read,
+        'Copy = S.cache_read("local", readers=[Reader])',
+        {"scope": "word", "readers": "stages"},
+        "a stage",
+    ),
     "cache_write": Step(derived.cache_write, 'Cache = S.cache_write("local")', {"scope": "word"}, "a stage"),
-    "rfactor": Step(derived.rfactor, "Partial = S.rfactor(k, factor_axis=0)", {"loop": "loop", "factor_axis": "number"}, "a stage"),
+    "rfactor": Step(
+        derived.rfactor, "Partial = S.rfactor(k, factor_axis=0)", {"loop": "loop", "factor_axis": "number"}, "a stage"
+    ),
 }
 
 
@@ -84,7 +98,9 @@ def arguments_of(step: Step, bound: inspect.BoundArguments, change: Callable[[Ki
     """Replaces each bound argument, from left to right."""
     for name, value in bound.arguments.items():
         kind = step.parameters[name]
-        bound.arguments[name] = tuple([change(kind, v) for v in value]) if isinstance(value, tuple) else change(kind, value)
+        bound.arguments[name] = (
+            tuple([change(kind, v) for v in value]) if isinstance(value, tuple) else change(kind, value)
+        )
 
 
 def apply_statement(schedule: Schedule, statement: syntax.Statement) -> Schedule:
@@ -139,7 +155,9 @@ def _stage(schedule: Schedule, name: syntax.Name) -> Plan:
         line = schedule.inlined[name.text].line
         raise refusal(f"line {line} inlined {name}, so it is no stage any more; remove that step or this one", name.at)
     if any(tensor.buffer.name == name.text for tensor in schedule.pipeline.inputs):
-        raise refusal(f'{name} is an input, and has no loops; make a copy with Copy = {name}.cache_read("local")', name.at)
+        raise refusal(
+            f'{name} is an input, and has no loops; make a copy with Copy = {name}.cache_read("local")', name.at
+        )
     for plan in schedule.plans.values():
         if any(buffer.name == name.text for buffer in plan.stage.buffers):
             raise refusal(f"{name} is computed with {plan.name}; call the stage by that name", name.at)

@@ -78,7 +78,9 @@ def _statement(node: ast.stmt) -> Statement:
     value = node.value if isinstance(node, ast.Expr) else None
     if isinstance(node, ast.Assign) and len(node.targets) == 1:
         target, value = node.targets[0], node.value
-        targets = tuple([_name(item).text for item in (target.elts if isinstance(target, ast.Tuple | ast.List) else [target])])
+        targets = tuple(
+            [_name(item).text for item in (target.elts if isinstance(target, ast.Tuple | ast.List) else [target])]
+        )
         if len(set(targets) - {"_"}) < len(targets) - targets.count("_"):
             raise refusal("each name on the left must be a different one", _at(target))
     call = value if isinstance(value, ast.Call) else None
@@ -88,7 +90,9 @@ def _statement(node: ast.stmt) -> Statement:
             arguments = tuple(map(_argument, call.args)) if call else None
             keywords = _keywords(call) if call else {}
             return Statement(targets, _name(stage), Name(step, at), arguments, keywords, _at(node))
-    raise refusal("a line of a schedule is one step, such as `outer, inner = C.split(i, 8)` or `C.parallel(i)`", _at(node))
+    raise refusal(
+        "a line of a schedule is one step, such as `outer, inner = C.split(i, 8)` or `C.parallel(i)`", _at(node)
+    )
 
 
 def _keywords(call: ast.Call) -> dict[str, Argument]:
