@@ -93,9 +93,9 @@ def tune(http: httpx.Client) -> str:
     while job["state"] in ("queued", "running"):
         time.sleep(0.5)
         job = http.get(f"/v1/jobs/{job['id']}").raise_for_status().json()
-        if job["best"] and job["best"]["artifact"] != shown:
-            shown = job["best"]["artifact"]
-            print(f"  {job['spent_seconds']:4.1f} s  trial {job['trials']:3}  {job['best']['seconds'] * 1e3:6.2f} ms")
+        if (best := job["best"]) and best["artifact"] != shown:
+            shown = best["artifact"]
+            print(f"  {job['spent_seconds']:4.1f} s  trial {job['trials']:3}  best {best['seconds'] * 1e3:6.2f} ms")
     if job["state"] != "succeeded":
         sys.exit(f"The job {job['state']}: {job['error']}")
     print(f"{job['trials']} candidates were compiled, checked and timed.")

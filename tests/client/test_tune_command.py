@@ -2,6 +2,7 @@ import hashlib
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 from contextlib import suppress
@@ -15,6 +16,7 @@ import loopwright as lw
 from loopwright._budget import budget_seconds
 from loopwright._cli import app, options
 from loopwright._cli.summary import duration
+from loopwright_store import Store
 from tests.client.support import LOOPWRIGHT, MATMUL, assert_multiplies, descendants, eventually, is_running, started
 
 SIZES = ["--size", "M=33", "--size", "K=17", "--size", "N=9"]
@@ -49,7 +51,7 @@ def test_help_imports_nothing_heavy():
     assert not {"numpy", "llvmlite", "sqlalchemy", "fastapi"} & imported
 
 
-def test_a_file_from_windows_is_tuned_and_a_second_run_goes_on():
+def test_a_file_from_windows_is_tuned_and_recorded():
     Path("matmul.op").write_text(MATMUL.replace("    ", "\t"), encoding="utf-8-sig", newline="\r\n")
     first = invoke("tune", "matmul.op", *SIZES, "--budget", "1s", "--constant", "B", "--json")
     assert first.exit_code == 0, first.stderr
@@ -62,15 +64,10 @@ def test_a_file_from_windows_is_tuned_and_a_second_run_goes_on():
     assert_multiplies(lw.load("matmul.lwk"), 33, 17, 9)
 
     second = invoke("tune", "matmul.op", "--size", "M=33", "K=17,N=9", "--budget=1", "--constant=B", "--out=[red].lwk")
-    for words in (
-        "plain loops",
-        "default",
-        "tuned",
-        "/s",
-        f"after {report['trials']} in earlier jobs",
-        "Saved [red].lwk",
-    ):
-        assert words in second.stdout
+    assert re.search(r"plain loops .*\n  default .*\n  tuned +[0-9.]+ [mu]s +[0-9.]+ GB/s", second.stdout)
+    assert "Saved [red].lwk" in second.stdout
+    with Store() as store:
+        assert store.winners.get(store.jobs.get(report["job"]).key).artifact == lw.load("[red].lwk").artifact
 
 
 def test_ranges_and_sample_inputs_reach_the_job():
@@ -106,7 +103,7 @@ def test_ranges_and_sample_inputs_reach_the_job():
         (["matmul.op", *SIZES, "--out", "."], 2, "it is a folder"),
         (["matmul.op", *SIZES, "--out", "./matmul.op"], 2, "this job reads that file"),
         (["matmul.op", *SIZES, "--inputs", "none.npz"], 2, "cannot read none.npz"),
-        (["matmul.op", *SIZES, "--inputs", "text.npz"], 2, "npz"),
+        (["matmul.op", *SIZES, "--inputs", "text.npz"], 2, "sample inputs cannot be read"),
         (["matmul.op", *SIZES, "--range", "Q=0..1"], 2, "Q"),
     ],
 )
