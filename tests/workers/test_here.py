@@ -175,13 +175,13 @@ def test_a_tiny_budget_yields_a_kernel_for_odd_sizes(site, m, n, k):
 
 def test_samples_scalars_tuples_and_awkward_names(site):
     source = """
-def roots(out: f32[N], file: f32[N], shift: f32) -> (f32[N], i32[()]):
-    Y[i] = sqrt(out[i]) + file[i] + shift
+def roots(self: f32[N], file: f32[N], shift: f32) -> (f32[N], i32[()]):
+    Y[i] = sqrt(self[i]) + file[i] + shift
     Best = argmax(file[i] for i in range(N))
     return Y, Best
 """
     x = np.arange(9, dtype=np.float32)
-    result = tune(site, source, {"N": 9}, ranges={"out": (np.float32(0), 4)}, inputs={"file": x})
+    result = tune(site, source, {"N": 9}, ranges={"self": (np.float32(0), 4)}, inputs={"file": x})
     y, best = Kernel(result.artifact)(x * x, x, 1.0)
     assert (y.tolist(), best) == ((2 * x + 1).tolist(), 8)
     assert site.store.jobs.get(result.job).has_inputs

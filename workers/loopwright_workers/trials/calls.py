@@ -45,14 +45,12 @@ class Call:
         }
         program.prepared.bytes.fill(poison)
         program.workspace.bytes.fill(poison)
-        constant = {tensor.name for tensor in manifest.inputs if tensor.constant and bind}
-        # An operator's own parameter `out` hides the keyword until it is bound.
-        bound = {name: value for name, value in arguments.items() if name in constant or name == "out"}
+        bound = {tensor.name: arguments[tensor.name] for tensor in manifest.inputs if tensor.constant and bind}
         with _alarm(limit_seconds):
             kernel = Kernel(artifact, lambda _: program).bind(**bound)
         arrays = tuple(output.array for output in outputs)
-        given = [(name, value) for name, value in arguments.items() if name not in bound]
-        self._call = partial(kernel, **dict(given), out=arrays if manifest.returns_tuple else arrays[0])
+        given = {name: value for name, value in arguments.items() if name not in bound}
+        self._call = partial(kernel, **given, out=arrays if manifest.returns_tuple else arrays[0])
 
     def once(self) -> float:
         """Call it on a poisoned workspace, and give the seconds."""

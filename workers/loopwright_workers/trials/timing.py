@@ -30,7 +30,7 @@ _MOST_SAMPLES: Final = 9
 _FEWEST_PAIRS: Final = 2
 _MOST_PAIRS: Final = 41
 
-_LOST_AFTER: Final = ((3, 1.10), (5, 1.03), (9, 1.0), (15, 0.985))
+_LOST_AFTER: Final = ((3, 1.05), (5, 1.0), (9, 0.985), (15, 0.975))
 """A race is given up once it has this many pairs, and their median ratio is above this."""
 
 
@@ -102,7 +102,7 @@ def race(challenger: Stopwatch, winner: Stopwatch, allowance_seconds: float) -> 
 
 def _is_decided(ratios: Sequence[float]) -> bool:
     pairs, ratio = len(ratios), median(ratios)
-    lost = min(ratios) > 1.15 or any(pairs >= enough and ratio > bound for enough, bound in _LOST_AFTER)
+    lost = min(ratios) > 1.05 or any(pairs >= enough and ratio > bound for enough, bound in _LOST_AFTER)
     won = (pairs >= 4 and max(ratios) < 0.85) or (pairs >= 8 and _is_faster(ratios, deviations=2.7))
     return lost or won or pairs == _MOST_PAIRS
 
