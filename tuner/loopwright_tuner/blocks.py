@@ -51,21 +51,31 @@ class BlockModel:
         self._cycles, self._packing, self._panels = cycles, packing, panels
 
     def best(self, granule: Mapping[Var, int]) -> dict[Var, int]:
-        """Halves one axis at a time, the one that the model likes best, and keeps the best block met on the way."""
-        root = self._root
-        pieces = dict.fromkeys(root.stage.axes, 1)
+        """Cuts the axes from the outermost inward, and from the best block on that way moves while the model gains."""
+        root, axes = self._root, self._root.stage.axes
+        times: dict[tuple[int, ...], float] = {}
 
-        def block(counts: Mapping[Var, int]) -> dict[Var, int]:
-            return {axis: length_of_piece(root.extents[axis], granule[axis], count) for axis, count in counts.items()}
+        def block(pieces: Mapping[Var, int]) -> dict[Var, int]:
+            return {axis: length_of_piece(root.extents[axis], granule[axis], pieces[axis]) for axis in axes}
 
-        best, least = block(pieces), self.time(block(pieces))
-        while moves := [{**pieces, axis: 2 * pieces[axis]} for axis, n in block(pieces).items() if n > granule[axis]]:
-            time, _, pieces = min((self.time(block(move)), rank, move) for rank, move in enumerate(moves))
-            if time < least:
-                best, least = block(pieces), time
-            elif time > 2 * least:
-                break
-        return best
+        def time(pieces: Mapping[Var, int]) -> float:
+            key = tuple(block(pieces).values())
+            if key not in times:
+                times[key] = self.time(block(pieces))
+            return times[key]
+
+        way = [dict.fromkeys(axes, 1)]
+        for axis in axes:
+            while block(way[-1])[axis] > granule[axis]:
+                way.append({**way[-1], axis: 2 * way[-1][axis]})
+        best = min(way, key=time)
+        while True:
+            finer = [{**best, axis: 2 * best[axis]} for axis in axes]
+            moves = [{**base, axis: base[axis] // 2} for base in (best, *finer) for axis in axes if base[axis] > 1]
+            step = min([*finer, *moves], key=time, default=best)
+            if time(step) >= 0.998 * time(best):
+                return block(best)
+            best = step
 
     def time(self, block: Mapping[Var, int]) -> float:
         root, threads = self._root, self._target.threads

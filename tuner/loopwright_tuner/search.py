@@ -27,7 +27,7 @@ class Candidate:
 
 
 class Search:
-    """Proposes each schedule once, the default first. `history` is that of earlier jobs: knobs, and any time measured."""
+    """Proposes each schedule once, the default first. `history` has earlier jobs' knobs, with any time measured."""
 
     def __init__(
         self,

@@ -24,7 +24,7 @@ _LATENCY: Final = 4
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """`vectors` vectors of `lanes` along `vector`, for each of `rows` steps of `row_axis`. Either axis may be absent."""
+    """`vectors` vectors of `lanes` along `vector`, for each of `rows` steps of `row_axis`. Either may be absent."""
 
     vector: Var | None
     lanes: int
@@ -81,7 +81,7 @@ class TileModel:
                 if count > max(min(most, room), 1) or count * lanes > 256:
                     break
                 yield Tile(vector, lanes, count)
-                for axis in [axis for axis in movable if axis is not vector]:
+                for axis in [axis for axis in movable[::-1] if axis is not vector]:
                     for rows in range(2, min(int(extents[axis]), 14) + 1):
                         if count * rows + min(count, rows) - 1 <= room:
                             yield Tile(vector, lanes, count, axis, rows)

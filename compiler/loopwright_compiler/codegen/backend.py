@@ -1,6 +1,5 @@
 """From LLVM IR to machine code."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -26,15 +25,13 @@ def _optimised(text: str, isa: InstructionSet) -> Iterator[llvm.ModuleRef]:
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.data_layout = str(machine.target_data)
         module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=1)
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = (
-            False
-        )
-        builder = llvm.create_pass_builder(machine, options)
-        if os.environ.get("O1"):
-            builder.getModulePassManager().run(module, builder)
-        else:
-            passes = llvm.create_new_module_pass_manager()
+        # The loops arrive vectorized, unrolled and free of repeated work. LLVM's usual pipeline takes six times as
+        # long as these passes, and compile time is tuning time.
+        with (
+            llvm.create_pipeline_tuning_options(speed_level=1) as options,
+            llvm.create_pass_builder(machine, options) as builder,
+            llvm.create_new_module_pass_manager() as passes,
+        ):
             passes.add_sroa_pass()
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()

@@ -55,7 +55,7 @@ class _Entries:
 
     def _start(self, variables: Sequence[Var]) -> tuple[Emitter, Value]:
         """A function whose first parameter points to the values of these variables."""
-        emitter = Emitter(self._module, self._target)
+        emitter = Emitter(self._module, self._target, self._pipeline.facts)
         function, slots = emitter.function, emitter.function.parameter("ptr")
         for slot, variable in enumerate(variables):
             value = function.load(memory_type(variable.dtype), 0, function.offset(slots, "i64", slot), 8)

@@ -15,11 +15,11 @@ _COUNTER_WORDS: Final = 16
 _SHARING: Final = f"""
 %job = type {{ ptr, ptr, ptr, i64, i64 }}  ; steps, closure, counters, slots, chunk
 
-define internal void @share(ptr %pool, ptr %steps, ptr %closure, ptr %counters, i64 %threads, i64 %start, i64 %stop) #0 {{
+define internal void @share(ptr %pool, ptr %steps, ptr %closure, ptr %counters, i64 %most, i64 %start, i64 %stop) #0 {{
 entry:
   %job = alloca %job
   %count = sub i64 %stop, %start
-  %slots = call i64 @llvm.smin.i64(i64 %count, i64 %threads)
+  %slots = call i64 @llvm.smin.i64(i64 %count, i64 %most)
   %few = icmp slt i64 %slots, 2
   %no_pool = icmp eq ptr %pool, null
   %alone = or i1 %few, %no_pool

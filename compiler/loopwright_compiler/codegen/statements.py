@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Final, assert_never
+from typing import Final, NamedTuple, assert_never
 
 from loopwright_compiler.codegen import sharing
+from loopwright_compiler.codegen.invariants import changed_buffers, invariants
 from loopwright_compiler.codegen.memory import Mask, dense_start, has_masked_access
 from loopwright_compiler.codegen.text import Function, Module, Value, element_type, integer, like, memory_type
 from loopwright_compiler.codegen.values import Storage, Values, Vector
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import ZERO, Buffer, Const, Expr, Fold, Load, Var
+from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.folds import as_statement
 from loopwright_compiler.ir.stmt import Allocate, Block, For, If, Lanes, Let, Produce, Stmt, Store
 from loopwright_compiler.ir.walk import nodes
@@ -28,14 +30,22 @@ def aligned_bytes(dtype: DType, shape: tuple[Expr, ...]) -> Expr:
     return build.ceil_divide(build.product(shape) * dtype.bytes, ALIGNMENT) * ALIGNMENT
 
 
+class _Lease(NamedTuple):
+    """A buffer's bytes in the workspace."""
+
+    buffer: Buffer
+    offset: Expr
+    size: Expr
+
+
 class Emitter:
     """Emits one function. `workspace` is the number of bytes that it needs at the pointer `scratch`.
 
     Without a `pool`, as inside a parallel loop, parallel loops run on the thread that reaches them.
     """
 
-    def __init__(self, module: Module, target: Target) -> None:
-        self.function, self._target = Function(module), target
+    def __init__(self, module: Module, target: Target, facts: Facts) -> None:
+        self.function, self._target, self._facts = Function(module), target, facts
         self.values = Values(self.function, target.isa, self._fold)
         self.scratch = Value("ptr", 0, "null")
         self.pool: Value | None = None
@@ -48,7 +58,7 @@ class Emitter:
 
         As parameters, buffers can be declared to be distinct. The first parameter is the function's scratch space.
         """
-        inner = Emitter(self.function.module, self._target)
+        inner = Emitter(self.function.module, self._target, self._facts)
         inner.scratch = inner.function.parameter("ptr", "noalias")
         arguments: list[Value] = []
         if with_pool and self.pool:
@@ -129,9 +139,15 @@ class Emitter:
                 self.emit(body)
 
     def _loop(self, variable: Var, start: Value, stop: Value, body: Stmt) -> None:
-        with self.function.loop(start, stop) as counter, self.values.scope(self.values.vector):
-            self.values.forget()
-            self.values.bind(variable, counter)
+        values, changed = self.values, changed_buffers(body)
+
+        def prologue() -> None:
+            for expr in invariants(body, frozenset([variable]), changed):
+                values.of(expr)
+            values.forget(*changed)
+
+        with values.scope(values.vector), self.function.loop(start, stop, prologue) as counter:
+            values.bind(variable, counter)
             self.emit(body)
 
     def _ragged_loop(self, loop: For) -> None:
@@ -149,7 +165,8 @@ class Emitter:
             self._loop(variable, integer(0), values.of(count), body)
             return
         with values.lanes(Vector(variable, Mask((True,) * statement.width))):
-            lanes = values.narrowed(variable < count)
+            is_whole = isinstance(count, Const) and count.value == statement.width
+            lanes = values.vector if is_whole else values.narrowed(variable < count)
         if lanes is not None:
             with values.lanes(replace(lanes, is_counted=True)):
                 if lanes.mask.test:
@@ -200,20 +217,27 @@ class Emitter:
         pointer = self.function.stack(memory_type(buffer.dtype), count.value, ALIGNMENT)
         self.values.storage[buffer] = Storage(pointer, shape, in_registers)
 
-    def _allocate(self, statement: Allocate) -> None:
+    def _allocate(self, statement: Allocate, earlier: tuple[_Lease, ...] = ()) -> None:
+        """`earlier` are the allocations whose bodies end with this one. Those that it does not use are free again."""
         buffer, shape, values = statement.buffer, statement.shape, self.values
         size = aligned_bytes(buffer.dtype, shape)
         values.forget(buffer)
+        growth: Expr = ZERO
         is_small = isinstance(size, Const) and size.value <= min(_LARGEST_ON_STACK, _LARGEST_FRAME - self._frame)
         if is_small or statement.scope == "register":
             self._on_stack(buffer, shape, in_registers=statement.scope == "register")
             self._frame += size.value if isinstance(size, Const) and statement.scope != "register" else 0
-            self.emit(statement.body)
-            return
-        values.storage[buffer] = Storage(self.function.offset(self.scratch, "i8", values.of(self._taken)), shape)
-        elsewhere, self.workspace, self._taken = self.workspace, ZERO, self._taken + size
-        self.emit(statement.body)
-        self.workspace, self._taken = build.maximum(elsewhere, size + self.workspace), self._taken - size
+        else:
+            used = stmt.free_buffers(statement) if earlier else frozenset()
+            spare = [lease for lease in earlier if lease.buffer not in used and self._facts.at_most(size, lease.size)]
+            lease = spare[-1] if spare else _Lease(buffer, self._taken, growth := size)
+            earlier = (*[other for other in earlier if other is not lease], lease._replace(buffer=buffer))
+            values.storage[buffer] = Storage(self.function.offset(self.scratch, "i8", values.of(lease.offset)), shape)
+        elsewhere, self.workspace, self._taken = self.workspace, ZERO, self._taken + growth
+        *parts, last = statement.body.statements if isinstance(statement.body, Block) else (statement.body,)
+        self.emit(Block(tuple(parts)))
+        self._allocate(last, earlier) if isinstance(last, Allocate) else self.emit(last)
+        self.workspace, self._taken = build.maximum(elsewhere, growth + self.workspace), self._taken - growth
 
     def _parallel(self, loop: For, pool: Value) -> None:
         inner, captured = self.outline(replace(loop, start=ZERO, stop=ZERO), with_pool=False)
@@ -225,4 +249,4 @@ class Emitter:
         self.workspace = build.maximum(self.workspace, inner.workspace * threads)
         span = values.of(loop.start), values.of(loop.stop)
         sharing.run_shared(self.function, pool, threads, span, body, (scratch, values.of(inner.workspace)), captured)
-        values.forget()
+        values.forget(*changed_buffers(loop))

@@ -4,7 +4,7 @@ Every name in it is a number of ours: nothing that a user wrote reaches the IR.
 """
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Final, NamedTuple
 
@@ -191,10 +191,13 @@ class Function:
         return self.block
 
     @contextmanager
-    def loop(self, start: Value, stop: Value) -> Iterator[Value]:
-        body, latch, after = self.label(), self.label(), self.label()
-        following, before = self._name(), self.block
-        self.branch(self.compare("icmp slt", start, stop), body, after)
+    def loop(self, start: Value, stop: Value, prologue: Callable[[], None]) -> Iterator[Value]:
+        """The prologue runs once, if the loop has a step."""
+        entry, body, latch, after = self.label(), self.label(), self.label(), self.label()
+        self.branch(self.compare("icmp slt", start, stop), entry, after)
+        self.begin(entry)
+        prologue()
+        following, before = self._name(), self.jump(body)
         self.begin(body)
         counter = self.let("i64", 0, f"phi i64 [{start.name}, %{before}], [{following}, %{latch}]")
         yield counter

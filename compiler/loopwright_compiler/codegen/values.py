@@ -10,6 +10,7 @@ from functools import lru_cache
 import numpy as np
 
 from loopwright_compiler.codegen import arithmetic, math, memory
+from loopwright_compiler.codegen.dot import pairwise_dot
 from loopwright_compiler.codegen.memory import Address, Mask
 from loopwright_compiler.codegen.text import Function, Value, element_type, integer, like, literal, memory_type, vector
 from loopwright_compiler.ir import build
@@ -17,7 +18,7 @@ from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Buffer, Const, Expr, F
 from loopwright_compiler.ir.numeric import evaluate_index
 from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.language.tree import INDEX
-from loopwright_runtime.dtypes import BOOL, DType
+from loopwright_runtime.dtypes import BOOL, I16, DType
 from loopwright_runtime.target import InstructionSet
 
 
@@ -30,10 +31,20 @@ class Storage:
     in_registers: bool = False
 
     def position(self, indices: tuple[Expr, ...]) -> Expr:
-        position: Expr = ZERO
-        for index, extent in zip(indices, self.shape, strict=True):
-            position = position * extent + index
-        return position
+        return _position(indices, self.shape)
+
+
+@lru_cache(maxsize=4096)
+def _position(indices: tuple[Expr, ...], shape: tuple[Expr, ...]) -> Expr:
+    terms: list[tuple[Expr, int]] = []
+    symbolic, constant = list[Expr](), 1
+    for index, extent in zip(indices[::-1], shape[::-1], strict=True):
+        terms.append((build.product([index, *symbolic]) if symbolic else index, constant))
+        if isinstance(extent, Const):
+            constant *= extent.value
+        else:
+            symbolic.append(extent)
+    return build.linear(terms)
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +96,7 @@ class Values:
         self.storage: dict[Buffer, Storage] = {}
         self.vector: Vector | None = None
         self._known: dict[Hashable, Value] = {}
-        self._clock = self._all_changed = 0
+        self._clock = 0
         self._changed: dict[Buffer, int] = {}
 
     # What is known
@@ -108,22 +119,18 @@ class Values:
     def bind(self, variable: Var, value: Value) -> None:
         self._known[variable] = value
 
-    def forget(self, buffer: Buffer | None = None) -> None:
-        """Memory has changed: this buffer, or any."""
+    def forget(self, *changed: Buffer) -> None:
         self._clock += 1
-        if buffer is None:
-            self._all_changed = self._clock
-        else:
-            self._changed[buffer] = self._clock
+        self._changed.update(dict.fromkeys(changed, self._clock))
 
     def varies(self, expr: Expr) -> bool:
         return self.vector is not None and self.vector.variable in expr.variables
 
     def _key(self, expr: Expr) -> Hashable:
         lanes = self.vector if self.varies(expr) else None
-        if not expr.buffers:
+        if not expr.buffers and not (lanes and expr.from_data):
             return (expr, lanes.variable, lanes.width) if lanes else expr
-        version = max(self._all_changed, *[self._changed.get(buffer, 0) for buffer in expr.buffers])
+        version = max([self._changed.get(buffer, 0) for buffer in expr.buffers], default=0)
         return expr, version, lanes and (lanes.variable, lanes.mask)
 
     def _remembered(self, key: Hashable, emit: Callable[[], Value]) -> Value:
@@ -167,8 +174,12 @@ class Values:
                 return values[item]
             case Op("select", (condition, then, otherwise)):
                 return self._select(condition, then, otherwise, lanes)
+            case Op("dot", (a, b, c, d)):
+                products = pairwise_dot(self.function, self._pairs(a, c, lanes), self._pairs(b, d, lanes), self._isa)
+                return products if lanes else self.function.let("i32", 0, f"extractelement {products}, i32 0")
             case Op("fault"):
                 self.function.store(integer(1, "i32"), self.storage[FAULT_FLAG].pointer, 4)
+                self.forget(FAULT_FLAG)
                 return self.of(build.constant(0, expr.dtype))
             case Op("nonneg", (index,)) if lanes and (test := self._narrow_test(index, lanes)):
                 return test
@@ -336,6 +347,21 @@ class Values:
         same, known, rest = lanes.separate(self.storage[buffer].position(indices))
         scattered = None if rest is ZERO else self.of(rest)
         return Address(self._pointer(buffer, same), memory_type(buffer.dtype), buffer.dtype.bytes, known, scattered)
+
+    def _pairs(self, first: Expr, second: Expr, lanes: Vector | None) -> Value:
+        """Two values for each lane, side by side, as i16. Neighbours in memory come with one load."""
+        width = lanes.width if lanes else 1
+        pairs: Value | None = None
+        if lanes and not lanes.mask.test and isinstance(first, Load) and isinstance(second, Load):
+            one, other = [self._address(load.buffer, load.children, lanes) for load in (first, second)]
+            if one.base == other.base and not one.scattered and not other.scattered:
+                offsets = tuple([offset for pair in zip(one.offsets, other.offsets, strict=True) for offset in pair])
+                mask = Mask(tuple([possible for possible in lanes.mask.possible for _ in range(2)]))
+                pairs = memory.load(self.function, replace(one, offsets=offsets), mask, self._isa)
+        if pairs is None:
+            halves = [self.widened(self.of(half), width) for half in (first, second)]
+            pairs = self.function.shuffle(halves[0], [n // 2 + n % 2 * width for n in range(2 * width)], halves[1])
+        return arithmetic.convert(self.function, pairs, first.dtype, I16)
 
     def _load(self, buffer: Buffer, indices: tuple[Expr, ...], lanes: Vector | None) -> Value:
         storage = self.storage[buffer]

@@ -57,7 +57,7 @@ class Iterations:
         self._ranges = dict(ranges)
         self._inner_facts: Facts | None = None
         pending = self._conditions
-        for variable in reversed(ranges):
+        for variable in reversed(self._given):
             own = [condition for condition in pending if variable in condition.variables]
             pending = [condition for condition in pending if variable not in condition.variables]
             span = self._ranges[variable] = _narrowed(ranges[variable], variable, own)

@@ -13,7 +13,7 @@ import numpy as np
 
 from loopwright_compiler.ir.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Op, Sum, Terms
 from loopwright_compiler.language.tree import INDEX
-from loopwright_runtime.dtypes import BOOL, DType
+from loopwright_runtime.dtypes import BOOL, I32, DType
 
 _PREDICATES: Final = frozenset({"lt", "le", "eq", "isnan", "nonneg", "within"})
 _LARGEST_EXPANSION: Final = 24
@@ -21,6 +21,8 @@ _LARGEST_EXPANSION: Final = 24
 
 def constant(value: float, dtype: DType) -> Const:
     """`value` in `dtype`: rounded if that is a float type, wrapped if it is an integer type."""
+    if dtype is INDEX and -(2**63) <= value < 2**63:
+        return Const(int(value))
     if dtype.is_float:
         with np.errstate(over="ignore"):
             return Const(float(dtype.numpy.type(value)), dtype)
@@ -35,7 +37,9 @@ def index(value: Expr | int) -> Expr:
 
 def apply(name: str, *arguments: Expr | float) -> Expr:
     """The operation `name`, any but a cast. Python numbers take the type of the other operands."""
-    dtype = next(argument.dtype for argument in arguments if isinstance(argument, Expr))
+    typed = arguments[0] if isinstance(arguments[0], Expr) else arguments[1]
+    assert isinstance(typed, Expr)
+    dtype = typed.dtype
     operands = tuple([a if isinstance(a, Expr) else constant(a, dtype) for a in arguments])
     match name:
         case "select":
@@ -47,7 +51,7 @@ def apply(name: str, *arguments: Expr | float) -> Expr:
     rules = _INDEX_RULES if dtype is INDEX else _BOOL_RULES if dtype is BOOL else None
     if rules and name in rules:
         return rules[name](*operands)
-    return Op(name, operands, BOOL if name in _PREDICATES else dtype)
+    return Op(name, operands, BOOL if name in _PREDICATES else I32 if name == "dot" else dtype)
 
 
 def cast(operand: Expr, dtype: DType) -> Expr:
@@ -171,13 +175,17 @@ def linear(scaled: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
     """The sum of any index expressions, each times its factor, plus `offset`."""
     coefficients: dict[Expr, int] = {}
     for expr, factor in scaled:
-        terms, number = linear_parts(expr)
-        offset += factor * number
-        for atom, coefficient in terms:
-            coefficients[atom] = coefficients.get(atom, 0) + factor * coefficient
+        if type(expr) is Const:
+            offset += factor * expr.value
+        elif type(expr) is Sum:
+            offset += factor * expr.constant
+            for atom, coefficient in expr.terms:
+                coefficients[atom] = coefficients.get(atom, 0) + factor * coefficient
+        else:
+            coefficients[expr] = coefficients.get(expr, 0) + factor
     for atom, coefficient in coefficients.items():
         # c * (a // c) + a % c is a: this undoes a fuse where rows are adjacent in memory.
-        if coefficient and is_op(atom, "mod") and isinstance(divisor := atom.children[1], Const):
+        if type(atom) is Op and atom.name == "mod" and coefficient and isinstance(divisor := atom.children[1], Const):
             quotient = Op("floordiv", atom.children, INDEX)
             if coefficients.get(quotient) == coefficient * divisor.value:
                 rest = [term for term in coefficients.items() if term[0] is not atom and term[0] is not quotient]
@@ -236,10 +244,10 @@ def _divide(dividend: Expr, divisor: Expr) -> Expr:
     if isinstance(rest, Const):
         return whole
     if (factor := _common_factor(rest, divisor.value)) > 1:
-        return whole + split_multiples(rest, factor)[0] // (divisor.value // factor)
+        return whole + _divide(split_multiples(rest, factor)[0], Const(divisor.value // factor))
     match linear_parts(rest):
         case (((Op("floordiv", (inner, Const(first))), 1),), offset):
-            return whole + (inner + offset * first) // (first * divisor.value)
+            return whole + _divide(inner + int(offset * first), Const(first * divisor.value))
     return whole + Op("floordiv", (rest, divisor), INDEX)
 
 
@@ -255,7 +263,7 @@ def _remainder(dividend: Expr, divisor: Expr) -> Expr:
         return rest
     if (factor := _common_factor(rest, divisor.value)) > 1:
         whole, offset = split_multiples(rest, factor)
-        return whole % (divisor.value // factor) * factor + offset
+        return _remainder(whole, Const(divisor.value // factor)) * factor + offset
     return Op("mod", (rest, divisor), INDEX)
 
 
@@ -333,7 +341,7 @@ def _bitwise(name: str, fold: Callable[[int, int], int]) -> Callable[[Expr, Expr
             and 0 <= right.value < 2**62
             and not right.value & right.value + 1
         ):
-            return left % (right.value + 1)
+            return _remainder(left, right + 1)
         return Op(name, (left, right), INDEX)
 
     return rule
@@ -342,7 +350,7 @@ def _bitwise(name: str, fold: Callable[[int, int], int]) -> Callable[[Expr, Expr
 def _shift(name: str) -> Callable[[Expr, Expr], Expr]:
     def rule(value: Expr, count: Expr) -> Expr:
         if isinstance(count, Const) and 0 <= count.value < 63:
-            return value * (1 << count.value) if name == "shl" else value // (1 << count.value)
+            return (_multiply if name == "shl" else _divide)(value, Const(1 << count.value))
         return Op(name, (value, count), INDEX)
 
     return rule

@@ -225,6 +225,7 @@ class Op(Expr):
     select(c, a, b)   evaluates only the branch that it takes
     cast(a)           converts to the node's type;  bitcast(a) keeps the bits
     fma(a, b, c)      a * b + c, rounded once
+    dot(a, b, c, d)   a * b + c * d in i32, for operands that fit in i16
     nonneg(i)         i >= 0: the one form of an inequality between indices
     within(i, n)      0 <= i < n, for an index that comes from data and may be anything
     fault(number)     gives 0, and sets FAULT_FLAG

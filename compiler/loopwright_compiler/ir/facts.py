@@ -24,6 +24,7 @@ class Facts:
         self._ceilings: dict[tuple[Expr, bool], dict[Terms, int]] = {}
         self._answers: dict[Terms, float] = {}
         self._extensions: dict[Expr, Facts] = {}
+        self._loops: dict[tuple[Var, Expr, Expr], Facts] = {}
         self._steps = 0
         self.simplified: dict[Expr, Expr] = {}
 
@@ -37,7 +38,10 @@ class Facts:
 
     def inside(self, variable: Var, start: Expr, stop: Expr) -> Facts:
         """The facts within `for variable in range(start, stop)`."""
-        return self.assume((variable >= start) & (variable < stop))
+        key = variable, start, stop
+        if key not in self._loops:
+            self._loops[key] = self.assume((variable >= start) & (variable < stop))
+        return self._loops[key]
 
     def upper(self, expr: Expr) -> float:
         """An integer that `expr` never exceeds, or infinity."""

@@ -72,6 +72,7 @@ _OPERATIONS: Final[dict[str, Callable[..., Any]]] = {
     "sin": _precisely(np.sin),
     "cos": _precisely(np.cos),
     "fma": _fused_multiply_add,
+    "dot": lambda a, b, c, d: a.astype(np.int64) * b + c.astype(np.int64) * d,
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,

@@ -8,7 +8,7 @@ from typing import Final, Literal, TypeAlias
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bounds import Box, Interval, Iterations
-from loopwright_compiler.ir.expr import Expr, Load, Op, Var
+from loopwright_compiler.ir.expr import ONE, Expr, Load, Op, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import nodes, substituter
@@ -17,6 +17,7 @@ from loopwright_compiler.lower.place import Place
 from loopwright_compiler.pipeline.stage import Numbering, Stage
 from loopwright_compiler.schedule.order import keeps_order, require_safe_order
 from loopwright_compiler.schedule.state import Fuse, Mark, Plan, Relation, Split, refusal
+from loopwright_compiler.schedule.tensorize import DOT_TERMS, dot_factors
 from loopwright_compiler.schedule.unfold import Unfolding, highest
 from loopwright_runtime.dtypes import BOOL
 
@@ -125,6 +126,8 @@ class StageLoops:
         for loop in plan.loops:
             mark, reduces, extent = plan.marks.get(loop), loop in plan.reducing, self._unfolding.extents[loop]
             leaf, kind = loop, _kind(mark)
+            if mark and mark.step == "tensorize":
+                self._check_instruction(loop, mark)
             if mark and (mark.step == "vectorize" or mark.lanes):
                 longest = self._facts.upper(extent)
                 width = mark.lanes or native_lanes(plan.stage, vector_bytes)
@@ -141,8 +144,24 @@ class StageLoops:
             leaves.append(Loop(leaf, extent, kind, reduces, loop, mark))
         return leaves + lanes
 
+    def _check_instruction(self, loop: Var, mark: Mark) -> None:
+        """Later steps may have moved its loops, and only now is the length known."""
+        plan = self.plan
+        vector = plan.marks.get(plan.loops[-2])
+        if (
+            plan.loops[-1] is not loop
+            or vector is None
+            or vector.at != mark.at
+            or not dot_factors(plan.stage.reduction)
+        ):
+            cause = f"a later step breaks up the loops of this instruction, or changes what {plan.name} multiplies"
+            raise refusal(f"{cause}; tensorize last", mark.at)
+        if self._facts.upper(self._unfolding.extents[loop]) > DOT_TERMS:
+            cause = f"the instruction adds {DOT_TERMS} terms, and {loop.label} may have more steps"
+            raise refusal(f"{cause}; split it by {DOT_TERMS}, and use the inner loop", mark.at)
+
     def _name_variables(self, leaves: list[Loop], place: Place, *, substitutes_fused: bool) -> None:
-        """Gives every variable of the unfolding a value in terms of new loop variables and named parts of fused ones."""
+        """Gives each variable of the unfolding a value, in terms of new loops and named parts of fused ones."""
         in_scope = {loop.variable.label for loop in place.loops}
         # A part of a fused loop is named right after the last loop that it depends on.
         levels = {leaf.variable: level for level, leaf in enumerate(leaves)}
@@ -150,9 +169,10 @@ class StageLoops:
         for relation in reversed(self._relations):
             level = max(levels[product] for product in relation.products)
             levels.update(dict.fromkeys(relation.sources, level))
-            if isinstance(relation, Fuse) and not substitutes_fused and leaves[level].kind in ("serial", "parallel"):
-                if all(self._unfolding.steps[part].variables.isdisjoint(self._axes) for part in relation.parts):
-                    parts.setdefault(level, []).extend(relation.parts)
+            if not isinstance(relation, Fuse) or substitutes_fused or leaves[level].kind not in ("serial", "parallel"):
+                continue
+            if all(self._unfolding.steps[part].variables.isdisjoint(self._axes) for part in relation.parts):
+                parts.setdefault(level, []).extend(relation.parts)
         for level, leaf in enumerate(leaves):
             for variable in (leaf.variable, *parts.get(level, ())):
                 label = variable.label if variable.label not in in_scope else f"{self.plan.name}.{variable.label}"
@@ -176,6 +196,8 @@ class StageLoops:
         assert stop is not None
         if any(variable.id <= other.id < self._numbering.next_id for other in stop.variables):
             stop = highest(extent, Iterations(self.ranges(level - 1, facts), facts))
+        if leaf.mark and leaf.mark.step == "tensorize":
+            stop = ONE  # The instruction does the work of all the steps.
         if stop is None:
             vector = next((mark.at for mark in self.plan.marks.values() if mark.step == "vectorize"), None)
             raise refusal(
@@ -200,7 +222,7 @@ class StageLoops:
             raise refusal(
                 f"{self.plan.name}'s loop {loop.variable.label} {length}, and at most {LONGEST_UNROLL} steps can be"
                 " unrolled; split it, and unroll the inner loop",
-                loop.mark and loop.mark.at,
+                loop.mark.at if loop.mark else None,
             )
         return max(int(ceiling), 1)
 

@@ -128,8 +128,8 @@ class Nest:
             return self._bound_loop(loop, frontier, body)
         variable, place = loop.variable, frontier.place
         unbound = frontier.unbound - {variable}
-        start, stop = ZERO, self._uniform(loop, frontier) if together else loop.stop
-        starts, stops, left = [start], [stop], list[Guard]()
+        starts: list[Expr] = [ZERO]
+        stops, left = [self._uniform(loop, frontier) if together else loop.stop], list[Guard]()
         is_blocked = any(self._is_due(guard, frontier) for guard in frontier.guards)
         for guard in frontier.guards:
             relaxed = _relaxed(guard.condition, unbound)
@@ -167,7 +167,7 @@ class Nest:
         stop = highest(loop.stop, Iterations(frontier.place.threads, frontier.place.facts))
         if stop is None:
             raise refusal(
-                f"all the block's threads must go through {self._loops.plan.name}'s loop {loop.variable.label} together,"
+                f"all the block's threads must run {self._loops.plan.name}'s loop {loop.variable.label} together,"
                 " but each reads its length from a tensor; place the shared stages outside that loop",
                 next((mark.at for mark in self._loops.plan.marks.values()), self._loops.plan.compute.at),
             )

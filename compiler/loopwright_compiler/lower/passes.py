@@ -88,7 +88,9 @@ def _sizes_to_prepare(pipeline: Pipeline, prepare: Stmt, prepared: Sequence[Tens
         *[extent.variables for tensor in tensors for extent in tensor.shape],
         *[need.condition.variables for need in pipeline.requirements if need.buffer in pipeline.constants],
     )
-    premises = [need.condition for need in pipeline.requirements if need.buffer is None]
+    premises = [
+        need.condition for need in pipeline.requirements if need.buffer is None and not need.condition.from_data
+    ]
     premises += [part for result in pipeline.results for part in result.shape]
     while linked := [
         premise.variables for premise in premises if premise.variables & sizes and premise.variables - sizes

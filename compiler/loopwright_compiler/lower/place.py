@@ -49,7 +49,7 @@ class Place:
         return replace(self, facts=self.facts.assume(condition), loops=loops)
 
     def largest(self, extent: Expr, limit: Expr | None = None) -> Expr | None:
-        """A bound on `extent` here, in terms of sizes only. A small constant is preferred: it makes strides constant."""
+        """A bound on `extent` here, in terms of sizes only. A small constant, if possible, for constant strides."""
         ceiling = self.facts.upper(extent)
         if isinstance(ceiling, int) and (ceiling <= _LARGEST_ROUNDED_UP or isinstance(extent, Const)):
             return Const(max(ceiling, 0))

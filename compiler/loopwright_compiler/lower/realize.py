@@ -26,6 +26,7 @@ from loopwright_compiler.lower.loops import StageLoops
 from loopwright_compiler.lower.nest import Nest
 from loopwright_compiler.lower.place import Place
 from loopwright_compiler.lower.program import Machine
+from loopwright_compiler.lower.reduce import Reducing
 from loopwright_compiler.lower.sites import ROOT, Sites
 from loopwright_compiler.lower.storage import View, locate_accesses
 from loopwright_compiler.lower.threads import Threads
@@ -160,13 +161,12 @@ class Realizer:
         is_shared = self._threads.is_shared(plan)
         if is_shared:
             place = replace(place, threads={}, idle=())
-        elif between := place.loops[self._storage_depths[plan.name] :]:
-            if not place.idle:
-                window = slide(region, between, place.facts)
-                if window.foldable is not None:
-                    view = self._views[self._storage_of(plan)[0]]
-                    view.fold_axis(window.foldable, place.facts.upper(region[window.foldable].extent))
-                region, is_needed = window.region, is_needed & window.is_needed
+        elif not place.idle:
+            window = slide(region, place.loops[self._storage_depths[plan.name] :], place.facts)
+            if window.foldable is not None:
+                view = self._views[self._storage_of(plan)[0]]
+                view.fold_axis(window.foldable, place.facts.upper(region[window.foldable].extent))
+            region, is_needed = window.region, is_needed & window.is_needed
         if plan.name not in self._threads.collective:
             is_needed, place = build.in_turn([is_needed, *place.idle]), replace(place, idle=())
         is_needed = simplify(is_needed, place.facts)
@@ -190,4 +190,6 @@ class Realizer:
         computation = Computation(
             loops, Nest(loops, self), self._numbering, self._kept, max(meetings, default=0), writers
         )
-        return when(is_needed, Produce(plan.name, computation.statement(place)))
+        reduction = plan.stage.reduction
+        body = Reducing(computation, reduction, place).statement(place) if reduction else computation.pointwise(place)
+        return when(is_needed, Produce(plan.name, body))

@@ -76,15 +76,16 @@ class Sites:
     def _check_inside_reduction(self, plan: Plan, host: Plan) -> None:
         reduction, site = host.stage.reduction, plan.compute
         assert site.loop is not None
-        if reduction and not host.reducing.isdisjoint(host.loops[: host.loops.index(site.loop) + 1]):
-            if any(
-                not expr.buffers.isdisjoint(plan.stage.buffers) for expr in (*reduction.extents, *host.stage.values)
-            ):
-                raise refusal(
-                    f"{host.name} reads {plan.name} in a loop bound or in `init`, outside the steps of its reduction;"
-                    f" compute {plan.name} at a loop outside {host.reduction_loops[0].label}",
-                    site.at,
-                )
+        if (mark := self.mark(site)) and mark.step == "tensorize":
+            raise refusal(f"{describe(site)} is part of one instruction; compute {plan.name} further out", site.at)
+        if reduction is None or host.reducing.isdisjoint(host.loops[: host.loops.index(site.loop) + 1]):
+            return
+        if any(not expr.buffers.isdisjoint(plan.stage.buffers) for expr in (*reduction.extents, *host.stage.values)):
+            raise refusal(
+                f"{host.name} reads {plan.name} in a loop bound or in `init`, outside the steps of its reduction;"
+                f" compute {plan.name} at a loop outside {host.reduction_loops[0].label}",
+                site.at,
+            )
 
     def _outside(
         self, plan: Plan, site: Site | None, inner: tuple[Site, ...], verb: str, other: str
@@ -95,8 +96,8 @@ class Sites:
         if path is None or inner[: len(path)] != path:
             place = describe(inner[-1] if inner else ROOT)
             raise refusal(
-                f"{plan.name} is {other} at {place}, so it cannot be {verb} in {describe(site)}; choose that place, or"
-                " a loop around it",
+                f"{plan.name} is {other} at {place}, so it cannot be {verb} in {describe(site)}; choose that"
+                " place, or a loop around it",
                 site.at,
             )
         return path
@@ -117,7 +118,7 @@ class Sites:
                 assert plan.store is not None
                 raise refusal(
                     f"{plan.name} is stored outside {describe(site)}, whose steps run in parallel and would all write"
-                    f" that one buffer; store it at that loop or inside, or move only its allocation with hoist_storage",
+                    f" that one buffer; store it at that loop or inside, or move its allocation with hoist_storage",
                     plan.store.at,
                 )
 

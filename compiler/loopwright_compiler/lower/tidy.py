@@ -32,7 +32,7 @@ def facts_inside(statement: Stmt, facts: Facts) -> Facts:
         case For(variable, start, stop):
             return facts.inside(variable, start, stop)
         case Lanes(variable, width, count):
-            return facts.inside(variable, ZERO, build.minimum(count, width))
+            return facts.inside(variable, ZERO, count if isinstance(count, Const) else build.minimum(count, width))
         case Let(variable, _, stop):
             return facts.inside(variable, ZERO, stop)
         case Launch(grid, threads):

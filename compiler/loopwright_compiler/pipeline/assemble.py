@@ -1,6 +1,6 @@
 """Puts an operator's pipeline together for some sizes, refusing sizes that it cannot serve."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
 
 from loopwright_compiler.ir import build
@@ -12,6 +12,7 @@ from loopwright_compiler.language import tree
 from loopwright_compiler.pipeline.domains import Obligation, infer_domains
 from loopwright_compiler.pipeline.extract import extract_reductions
 from loopwright_compiler.pipeline.naming import own_reduction, stage_names
+from loopwright_compiler.pipeline.overflow import Magnitudes, count_is_at_most
 from loopwright_compiler.pipeline.stage import Pipeline, Requirement, Stage, Tensor
 from loopwright_compiler.pipeline.translate import Translator
 from loopwright_runtime.errors import OperatorError
@@ -33,9 +34,9 @@ def assemble(operator: tree.Operator, sizes: Mapping[str, int], constant: Iterab
     stages, obligations = infer_domains(
         _stages(operator, translator), translator.shapes, frozenset(translator.data_bound), facts
     )
+    checks.domains(operator, stages, facts)
     for obligation in obligations:
         checks.bounds(obligation, facts)
-    checks.domains(operator, stages, facts)
     return Pipeline(
         sizes=tuple([size for size in translator.sizes.values() if isinstance(size, Var)]),
         scalars=tuple(translator.scalars.values()),
@@ -96,12 +97,21 @@ class _Checks:
             values = [f"{size.label} = ${n}" for n, size in enumerate(shown)]
             values += [f"{name} = {size}" for name, size in translator.sizes.items() if isinstance(size, Const)]
             message = f"the assertion {_literal(assertion.text)} fails for {', '.join(values) or 'any sizes'}"
+            self._exact(Magnitudes(), [condition], "an assertion", assertion.position)
             self._require(condition, message, assertion.position, *shown)
         tensors = zip((*operator.inputs, *operator.results), (*translator.inputs, *translator.results), strict=True)
         for source, tensor in tensors:
             for axis, extent in enumerate(tensor.shape):
+                if extent.from_data:
+                    raise OperatorError(
+                        f"dimension {axis + 1} of {source.name} is {extent}, which passes 64 bits, or has a power, shift"
+                        " or bit operation of sizes that are not fixed; give those sizes at build",
+                        source.position.line,
+                        source.position.column,
+                    )
                 message = f"dimension {axis + 1} of {source.name} comes to $0, but a dimension is at least 0"
                 self._require(extent >= 0, message, source.position, extent)
+            self._exact(Magnitudes(), tensor.shape, source.name, source.position)
             self._fits(tensor.shape, source.name, source.position)
         self._results_agree(operator)
 
@@ -117,7 +127,15 @@ class _Checks:
                 )
                 self._require(build.apply("eq", one, other), message, source.position, one, other)
 
-    def _fits(self, extents: Iterable[Expr], name: str, at: tree.Position) -> None:
+    def _exact(self, magnitudes: Magnitudes, exprs: Sequence[Expr], name: str, at: tree.Position) -> None:
+        condition = magnitudes.all_fit(exprs)
+        if condition is not None and condition.variables:
+            self._require(condition, f"with these sizes, the arithmetic on indices in {name} passes 64 bits", at)
+
+    def _fits(self, extents: Sequence[Expr], name: str, at: tree.Position) -> None:
+        if any(extent.variables for extent in extents):
+            message = f"with these sizes, {name} would have more elements than the limit of 2**48"
+            self._require(count_is_at_most(extents, MOST_ELEMENTS), message, at)
         count = build.product([build.maximum(extent, 1) for extent in extents if isinstance(extent, Const)])
         message = f"{name} would have at least $0 elements, and the limit is 2**48"
         self._require(count <= MOST_ELEMENTS, message, at, count)
@@ -142,6 +160,8 @@ class _Checks:
             at = positions.get(stage.name, at)
             if stage.live is FALSE:
                 continue
+            ends = [end for span in stage.domain for end in (span.first, span.last)]
+            self._exact(Magnitudes(stage), [*ends, *stage.expressions], stage.name, at)
             self._fits([span.extent for span in stage.domain], stage.name, at)
             inner = facts
             for variable, span in zip(stage.axes, stage.domain, strict=True):

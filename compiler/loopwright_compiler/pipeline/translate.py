@@ -20,6 +20,7 @@ from loopwright_runtime.errors import OperatorError
 from loopwright_runtime.manifest import Fault
 
 _MOST_EXPANSIONS: Final = 2000
+_ORDERINGS: Final = frozenset({"lt", "le", "gt", "ge"})
 
 
 @dataclass(slots=True)
@@ -111,7 +112,11 @@ class Translator:
             case tree.Read():
                 return self._read(expr, tuple([self._expr(index, scope) for index in expr.indices]))
             case tree.Apply(operation, operands):
-                return build.apply(operation, *[self._expr(operand, scope) for operand in operands])
+                values = [self._expr(operand, scope) for operand in operands]
+                if operation in _ORDERINGS and any(value.dtype is INDEX and value.from_data for value in values):
+                    # Indices are compared through their difference, which could overflow here.
+                    values = [build.cast(value, I64) for value in values]
+                return build.apply(operation, *values)
             case tree.Cast(operand, dtype):
                 return build.cast(self._expr(operand, scope), dtype)
             case tree.Conditional(condition, then, otherwise):
@@ -184,7 +189,7 @@ class Translator:
         finished: tuple[Expr, ...]
         if source.reducer is not None:
             reducer = self._custom_reducer(source.reducer, terms)
-            init = source.reducer.init and tuple([self._expr(value, scope) for value in source.reducer.init])
+            init = tuple([self._expr(value, scope) for value in source.reducer.init or ()])
             finished = combined(reducer, init, reducer.left) if init else reducer.left
         elif source.kind in ("argmax", "argmin"):
             counter = I32 if self.facts.upper(extents[0]) < 2**31 else I64

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
+from typing import Final, Literal, TypeAlias
 
 from loopwright_compiler.ir.expr import Var
 from loopwright_compiler.ir.stmt import THREAD_INDICES, Scope
 from loopwright_compiler.language.tree import Position
 from loopwright_compiler.pipeline.stage import Pipeline, Stage
 from loopwright_runtime.errors import ScheduleError
+
+_FIRST_LINE: Final = Position(1, 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +62,7 @@ class Mark:
     `index` is the hardware index of `bind`, and None for a virtual thread.
     """
 
-    step: Literal["parallel", "vectorize", "unroll", "bind", "cooperate"]
+    step: Literal["parallel", "vectorize", "unroll", "bind", "cooperate", "tensorize"]
     at: Position
     lanes: int | None = None
     index: Var | None = None
@@ -148,7 +150,7 @@ class Schedule:
     plans: Mapping[str, Plan]
     next_id: int
     inlined: Mapping[str, Position] = field(default_factory=dict)
-    at: Position = Position(1, 1)
+    at: Position = _FIRST_LINE
 
     @staticmethod
     def plain(pipeline: Pipeline) -> Schedule:

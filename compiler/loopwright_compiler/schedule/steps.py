@@ -8,7 +8,7 @@ from typing import Final, Literal, TypeAlias
 
 from loopwright_compiler.ir.expr import Var
 from loopwright_compiler.pipeline.stage import Pipeline, Tensor
-from loopwright_compiler.schedule import derived, gpu, loops, placement, syntax
+from loopwright_compiler.schedule import derived, gpu, loops, placement, syntax, tensorize
 from loopwright_compiler.schedule.state import Plan, Schedule, listed, refusal
 from loopwright_runtime.errors import ScheduleError
 
@@ -56,6 +56,7 @@ STEPS: Final = {
     "bind": Step(gpu.bind, 'S.bind(i, "threadIdx.x")', {"loop": "loop", "index": "word"}),
     "cooperate": Step(gpu.cooperate, "S.cooperate(i, vector=4)", {"loop": "loop", "vector": "number"}),
     "store_in": Step(placement.store_in, 'S.store_in("shared")', {"scope": "word"}),
+    "tensorize": Step(tensorize.tensorize, 'S.tensorize(j, "dot2_i16")', {"loop": "loop", "name": "word"}),
     "axes": Step(loops.axes, "i, j = S.axes", {}, "names"),
     "reduce_axes": Step(loops.reduce_axes, "k, = S.reduce_axes", {}, "names"),
     "inline": Step(placement.inline, "S.inline()", {}),

@@ -79,6 +79,7 @@ class Unfolding:
         return bound
 
     def _split(self, split: Split) -> None:
+        outer: Expr
         if split.nparts:
             step = self._natural(build.ceil_divide(self.invariant(split.whole, split.at), split.factor))
             outer, inner = Const(split.factor), step

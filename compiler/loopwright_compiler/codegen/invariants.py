@@ -1,0 +1,35 @@
+"""Finds what a loop reads and computes anew at each step to the same effect.
+
+LLVM's code generator moves arithmetic out of loops, but no load out of a loop that stores.
+"""
+
+from collections.abc import Iterator
+
+from loopwright_compiler.ir import build
+from loopwright_compiler.ir.expr import Buffer, Const, Expr, Fold, Var
+from loopwright_compiler.ir.stmt import Allocate, Block, Lanes, Let, Produce, Stmt, Store, children, statements
+
+
+def changed_buffers(body: Stmt) -> frozenset[Buffer]:
+    written = [write.buffer for part in statements(body) if isinstance(part, Store) for write in part.writes]
+    return frozenset([*written, *[part.buffer for part in statements(body) if isinstance(part, Allocate)]])
+
+
+def invariants(body: Stmt, varying: frozenset[Var], changed: frozenset[Buffer]) -> Iterator[Expr]:
+    """The largest expressions that read memory, that every step is sure to evaluate, and that no step changes."""
+    match body:
+        case Store(writes):
+            pending, seen = [write.value for write in reversed(writes)], set[Expr]()
+            while pending:
+                expr = pending.pop()
+                if expr.buffers and expr not in seen:
+                    seen.add(expr)
+                    if varying.isdisjoint(expr.variables) and changed.isdisjoint(expr.buffers):
+                        yield expr
+                    elif not isinstance(expr, Fold):
+                        pending += expr.children[:1] if build.is_op(expr, "select") else expr.children[::-1]
+        case Let(variable, _, _, inner) | Lanes(variable, _, Const(), inner):
+            yield from invariants(inner, varying | {variable}, changed)
+        case Block() | Allocate() | Produce():
+            for child in children(body):
+                yield from invariants(child, varying, changed)

@@ -1,0 +1,60 @@
+"""Hardware instructions that stand for a small nest of loops."""
+
+from dataclasses import replace
+from typing import Final
+
+from loopwright_compiler.ir import build
+from loopwright_compiler.ir.expr import Expr, Op, Reduction, Var
+from loopwright_compiler.ir.walk import substitute
+from loopwright_compiler.schedule.loops import marked, vectorize
+from loopwright_compiler.schedule.state import Mark, Plan, Schedule, listed, refusal
+from loopwright_runtime.dtypes import I16, I32
+
+PAIRWISE_DOT: Final = "dot2_i16"
+"""In each lane, adds two products of 16-bit integers to a 32-bit sum: x86's `pmaddwd`."""
+
+DOT_TERMS: Final = 2
+
+
+def dot_factors(reduction: Reduction | None) -> tuple[Expr, ...] | None:
+    """The two factors of each term, in their narrow types, if the reduction is a sum that the instruction can do."""
+    if reduction is None or len(reduction.terms) != 1 or reduction.terms[0].dtype is not I32:
+        return None
+    reducer, (term,) = reduction.reducer, reduction.terms
+    is_sum = reducer.combine[0] in (reducer.left[0] + reducer.right[0], reducer.right[0] + reducer.left[0])
+    match term:
+        case Op("mul", (Op("cast", (left,)), Op("cast", (right,)))) if is_sum:
+            fit = all(
+                f.dtype.is_integer and f.dtype.lowest >= I16.lowest and f.dtype.highest <= I16.highest
+                for f in (left, right)
+            )
+            return (left, right) if fit else None
+    return None
+
+
+def tensorize(schedule: Schedule, plan: Plan, loop: Var, name: str) -> Schedule:
+    if name != PAIRWISE_DOT:
+        raise refusal(f'there is no instruction {name!r}; the one that there is, is "{PAIRWISE_DOT}"')
+    if dot_factors(plan.stage.reduction) is None:
+        raise refusal(
+            f"{PAIRWISE_DOT} computes sum(i32(a) * i32(b) for ...) with a and b of the types i8, u8 or i16, and"
+            f" {plan.name} is something else; use vectorize"
+        )
+    inward = plan.loops[plan.loops.index(loop) :]
+    if [other in plan.reducing for other in inward] != [False, True]:
+        raise refusal(
+            f"{PAIRWISE_DOT} takes a spatial loop around a reduction loop of {DOT_TERMS} steps, and the loops from"
+            f" {loop.label} inward are {listed(inward)}; split the reduction by {DOT_TERMS}, and reorder"
+        )
+    schedule = vectorize(schedule, plan, loop)
+    return marked(schedule, schedule.plans[plan.name], inward[1], Mark("tensorize", schedule.at))
+
+
+def as_dot(reduction: Reduction, step: Var, conditions: list[Expr]) -> Reduction:
+    """One term for both values of `step`. A pair for which the conditions fail reads nothing, and adds 0."""
+    factors = dot_factors(reduction)
+    assert factors is not None
+    counts = build.in_turn(conditions)
+    guarded = [build.select(counts, factor, build.constant(0, factor.dtype)) for factor in factors]
+    operands = [substitute(factor, {step: build.index(n)}) for n in range(DOT_TERMS) for factor in guarded]
+    return replace(reduction, terms=(build.apply("dot", *operands),))
