@@ -62,7 +62,7 @@ def usable_threads() -> int:
     """The least of the cores in the affinity mask, the cgroup's CPU quota and `LOOPWRIGHT_THREADS`."""
     limits = [
         MAX_THREADS,
-        len(os.sched_getaffinity(0)),
+        len(os.sched_getaffinity(os.getpid())),
         *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")),
     ]
     if setting := os.environ.get("LOOPWRIGHT_THREADS", "").strip():

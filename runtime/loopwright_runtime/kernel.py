@@ -121,12 +121,12 @@ class Kernel:
 
         slots = route.slots.copy()
         key: tuple[Any, ...] = ()
-        held: tuple[Array, ...] = ()
+        converted: tuple[Array, ...] = ()  # Keeps copies alive until the call ends.
         for place, slot, dtype, tensor in route.inputs:
             array = values[place]
             if type(array) is not ndarray or array.dtype is not dtype or array.flags.num & DENSE != DENSE:
                 array = arguments.as_input(tensor, array)
-                held += (array,)
+                converted += (array,)
             slots[slot] = POINTERS[id(array) >> 3]
             key += (array.shape,)
         for place, name in route.sizes:
@@ -144,7 +144,7 @@ class Kernel:
                 slots.append(address)
         else:
             results = tuple(out) if isinstance(out, (tuple, list)) else (out,)
-            self._add_out(slots, results, plan, route, values)
+            self._add_out(slots, results, plan, route, values, converted)
 
         if not plan.is_empty:
             prepared = None
@@ -208,14 +208,20 @@ class Kernel:
         return shapes, {name: bound[name] for name in signature.size_names(self._manifest) if name in bound}
 
     def _add_out(
-        self, slots: Slots, out: tuple[Any, ...], plan: _Plan, route: signature.Route, values: tuple[Any, ...]
+        self,
+        slots: Slots,
+        out: tuple[Any, ...],
+        plan: _Plan,
+        route: signature.Route,
+        values: tuple[Any, ...],
+        converted: tuple[Array, ...],
     ) -> None:
         tensors = self._manifest.results
         if len(out) != len(tensors):
             wanted = "one array" if len(tensors) == 1 else f"a tuple of {len(tensors)} arrays"
             raise TypeError(f"out must be {wanted}, not {len(out)}")
-        for index, (shape, dtype, _) in enumerate(plan.results):
-            array = out[index]
+        for index, array in enumerate(out):
+            shape, dtype, _ = plan.results[index]
             is_plain = type(array) is ndarray and array.dtype is dtype and array.shape == shape
             if not is_plain or array.flags.num & WRITABLE_DENSE != WRITABLE_DENSE:
                 arguments.check_out(tensors[index], shape, array)
@@ -223,12 +229,12 @@ class Kernel:
             end = start + array.nbytes
             slots.append(start)
             for place, slot, _, other in route.inputs:
-                value, address = values[place], slots[slot]
-                was_copied = type(value) is not ndarray or address != POINTERS[id(value) >> 3]
-                if was_copied or (address < end and start < address + value.nbytes):
-                    arguments.check_apart(tensors[index], array, other, value)
-            for earlier in range(index):
-                arguments.check_apart(tensors[index], array, tensors[earlier], out[earlier])
+                # Unless an input was converted, each is one range of bytes, which is quick to compare.
+                if converted or (slots[slot] < end and start < slots[slot] + values[place].nbytes):
+                    arguments.check_apart(tensors[index], array, other, values[place])
+            if index:
+                for other, earlier in zip(tensors, out[:index], strict=False):
+                    arguments.check_apart(tensors[index], array, other, earlier)
 
     def _plan(self, sizes: Mapping[str, int], shapes: Mapping[str, tuple[int, ...]]) -> _Plan:
         manifest = self._manifest
