@@ -104,8 +104,8 @@ class _Checks:
             for axis, extent in enumerate(tensor.shape):
                 if extent.from_data:
                     raise OperatorError(
-                        f"dimension {axis + 1} of {source.name} is {extent}, which passes 64 bits, or has a power, shift"
-                        " or bit operation of sizes that are not fixed; give those sizes at build",
+                        f"dimension {axis + 1} of {source.name} is {extent}, which passes 64 bits or has a power,"
+                        " shift or bit operation of sizes that are not fixed; give those sizes at build",
                         source.position.line,
                         source.position.column,
                     )
