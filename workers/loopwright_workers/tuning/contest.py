@@ -90,7 +90,7 @@ class Contest:
         return self._status.best_seconds * score / self._winner_score()
 
     def runners_up(self, within: float) -> list[Entry]:
-        """Those whose score is at most this multiple of the winner's, best first."""
+        """Those whose score is at most this multiple of the winner's, best first. With no winner, all."""
         bound = within * self._winner_score() if self.winner else float("inf")
         ranked = sorted(self._measured.values(), key=lambda known: known[1])
         return [entry for entry, score in ranked if score <= bound and not self.is_winner(entry)]
@@ -127,6 +127,11 @@ class Contest:
                 self._publish(entry, outcome)
         else:
             self._conclude(entry, outcome)
+
+    def fill_vacancy(self) -> None:
+        """If the winner has been withdrawn, the best of the others that still passes takes its place."""
+        while self.winner is None and (others := self.runners_up(within=1)):
+            self.rematch(others[0], _FIRST_TIMING_SECONDS)
 
     def record(self, schedule: str, knobs: Knobs, outcome: Outcome, binary: str | None = None) -> None:
         self._reporter.record(Trial(schedule, knobs, outcome, binary))

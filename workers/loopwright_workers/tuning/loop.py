@@ -125,7 +125,8 @@ class _Job:
         self._default = self._toolchain.default_schedule(task.problem, task.target)
         self._supply.order(self._default)
         if plan.incumbent is not None:
-            (self._contest.enter if plan.is_borrowed else self._contest.defend)(plan.incumbent)
+            admit = self._contest.enter if plan.is_borrowed else self._contest.defend
+            admit(plan.incumbent)
         while not self._supply.is_empty:
             self._step()
 
@@ -153,10 +154,6 @@ class _Job:
     def _finish(self) -> None:
         """Race the closest rivals again, at more length. Plain loops come last, since they may cost the process."""
         self._status.phase = "confirming"
-        if self._contest.winner is None:
-            if plain := self._untried_plain_loops():  # A slow kernel is better than none.
-                self._contest.enter(plain)
-            return
         rivals = self._contest.runners_up(_FINALIST_RATIO)[:_FINALISTS]
         # The default too, since its score may rest on a long chain of races, and the summary shows it.
         rivals += [entry for schedule, entry in self._yardsticks.items() if schedule == self._default]
@@ -167,7 +164,11 @@ class _Job:
             if seconds is not None and 6 * seconds < share and not self._contest.is_winner(rival):
                 self._contest.rematch(rival, share - 2 * seconds)
                 self._pulse()
-        if self._plan.time_plain_loops and (plain := self._untried_plain_loops()):
+        self._contest.fill_vacancy()
+        if self._contest.winner is None:
+            if plain := self._untried_plain_loops():  # A slow kernel is better than none.
+                self._contest.enter(plain)
+        elif self._plan.time_plain_loops and (plain := self._untried_plain_loops()):
             self._status.plain_cut_off = not self._contest.enter_with_limit(plain, PLAIN_LIMIT_SECONDS)
 
     def _untried_plain_loops(self) -> Entry | None:
@@ -181,9 +182,8 @@ class _Job:
 
     def _step(self) -> None:
         """Give the next candidate its trial, if one is compiled within a moment."""
-        if self._contest.winner is None and (rivals := self._contest.runners_up(math.inf)):
-            self._contest.rematch(rivals[0], 0)  # The winner has been withdrawn.
-        elif built := self._supply.next(PULSE_SECONDS):
+        self._contest.fill_vacancy()
+        if built := self._supply.next(PULSE_SECONDS):
             self._supply.settle(built.schedule, self._try(built))
         elif self._has_turn:
             with self._quiet():  # Our builders keep every core busy, so let a waiting job have its turn.
