@@ -11,6 +11,7 @@ from loopwright_compiler.ir.build import linear_parts, maximum, minimum
 from loopwright_compiler.ir.expr import ZERO, Const, Expr, Op, Sum, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.simplify import simplify
+from loopwright_compiler.ir.walk import substituter
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +85,7 @@ class Iterations:
     def _bound(self, expr: Expr, upward: bool, keep_data: bool) -> Expr | None:
         if len(self._conditions) < 16 and (cases := self._by_cases(expr, upward, keep_data)):
             return self._simplified(_loosest(cases, upward))
-        candidates = [self._eliminated(expr, upward, keep_data)]
+        candidates = [self._eliminated(expr, upward, keep_data), self._by_digits(expr, upward, keep_data)]
         for condition in self._conditions:
             # A condition on the very expression bounds it outright, which going a variable at a time may miss.
             if build.is_op(condition, "nonneg"):
@@ -107,6 +108,32 @@ class Iterations:
                         for branch, taken in ((then, test), (otherwise, build.negate(test)))
                     ]
         return []
+
+    def _by_digits(self, expr: Expr, upward: bool, keep_data: bool) -> Expr | None:
+        """In `i + 1 - 2 * (i % 2)` the terms move together. Writing `i` as a quotient and a remainder shows how."""
+        atoms = [
+            factor
+            for atom, _ in linear_parts(expr)[0]
+            for factor in (atom.children if build.is_op(atom, "mul") else [atom])
+        ]
+        for atom in atoms:
+            match atom:
+                case Op("floordiv" | "mod", (Var() as whole, base)) if whole in atoms and whole in self._ranges:
+                    if not base.variables.isdisjoint(self._ranges) or base.from_data or self.facts.lower(base) < 1:
+                        continue
+                    latest = max(variable.id for variable in self._ranges)
+                    high, low = Var(latest + 1, "high"), Var(latest + 2, "low")
+                    digits, span = substituter({whole: high * base + low}), self._ranges[whole]
+                    ranges: dict[Var, Interval] = {}
+                    for variable, other in self._ranges.items():
+                        if variable is whole:
+                            ranges[high] = Interval(span.first // base, span.last // base)
+                            ranges[low] = Interval.of_extent(base)
+                        else:
+                            ranges[variable] = Interval(digits(other.first), digits(other.last))
+                    space = Iterations(ranges, self._outer)
+                    return space._eliminated(simplify(digits(expr), space.facts), upward, keep_data)
+        return None
 
     def _eliminated(self, expr: Expr, upward: bool, keep_data: bool) -> Expr | None:
         result: Expr | None = expr

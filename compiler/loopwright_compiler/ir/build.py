@@ -372,7 +372,7 @@ _INDEX_RULES: Final[dict[str, Callable[..., Expr]]] = {
     "mod": _remainder,
     "min": minimum,
     "max": maximum,
-    "abs": lambda a: maximum(a, -a),
+    "abs": lambda a: maximum(a, -a, 0),
     "pow": _power,
     "and": _bitwise("and", int.__and__),
     "or": _bitwise("or", int.__or__),

@@ -6,12 +6,12 @@ from typing import Final
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FALSE, TRUE, Buffer, Const, Expr, Var
 from loopwright_compiler.ir.facts import Facts
-from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.language import tree
 from loopwright_compiler.pipeline.domains import Obligation, infer_domains
 from loopwright_compiler.pipeline.extract import extract_reductions
 from loopwright_compiler.pipeline.naming import own_reduction, stage_names
+from loopwright_compiler.pipeline.needed import NeededPoints, with_guards
 from loopwright_compiler.pipeline.overflow import Magnitudes, count_is_at_most
 from loopwright_compiler.pipeline.stage import Pipeline, Requirement, Stage, Tensor
 from loopwright_compiler.pipeline.translate import Translator
@@ -35,15 +35,19 @@ def assemble(operator: tree.Operator, sizes: Mapping[str, int], constant: Iterab
         _stages(operator, translator), translator.shapes, frozenset(translator.data_bound), facts
     )
     checks.domains(operator, stages, facts)
-    for obligation in obligations:
-        checks.bounds(obligation, facts)
+    needed = NeededPoints(stages, facts)
+    open_obligations = [obligation for obligation in obligations if obligation.condition(facts) is not TRUE]
+    guarded = [obligation for obligation in open_obligations if needed.meet(obligation)]
+    for obligation in open_obligations:
+        if obligation not in guarded:
+            checks.bounds(obligation, facts)
     return Pipeline(
         sizes=tuple([size for size in translator.sizes.values() if isinstance(size, Var)]),
         scalars=tuple(translator.scalars.values()),
         inputs=translator.inputs,
         results=translator.results,
         constants=frozenset([tensor.buffer for tensor in translator.inputs if tensor.buffer.name in constant]),
-        stages=stages,
+        stages=tuple([with_guards(stage, guarded) for stage in stages]),
         has_work=has_work,
         facts=facts,
         requirements=tuple(checks.requirements),
@@ -143,8 +147,7 @@ class _Checks:
     def bounds(self, obligation: Obligation, facts: Facts) -> None:
         origin, reached, buffer = obligation.load.origin, obligation.reached, obligation.load.buffer
         assert origin is not None
-        inside = (reached.first >= 0) & (reached.last < obligation.extent)
-        condition = simplify(~obligation.happens | simplify(inside, facts.assume(obligation.happens)), facts)
+        condition = obligation.condition(facts)
         message = (
             f"{_literal(origin.text)} reads outside {buffer.name}: index {obligation.axis + 1} reaches from $0 to $1,"
             " and the dimension is $2; guard the read with a condition, or read through pad, repeat_edge or mirror"

@@ -17,11 +17,16 @@ from loopwright_runtime.errors import OperatorError
 class Obligation:
     """Whenever `happens`, `reached` must lie in `range(extent)`."""
 
+    stage: str
     load: Load
     axis: int
     happens: Expr
     reached: Interval
     extent: Expr
+
+    def condition(self, facts: Facts) -> Expr:
+        inside = (self.reached.first >= 0) & (self.reached.last < self.extent)
+        return simplify(~self.happens | simplify(inside, facts.assume(self.happens)), facts)
 
 
 def infer_domains(
@@ -47,7 +52,7 @@ def infer_domains(
             if happens is FALSE:
                 continue
             if read.load.buffer in shapes:
-                own += _obligations(read, happens, shapes[read.load.buffer], data_bound)
+                own += _obligations(stage, read, happens, shapes[read.load.buffer], data_bound)
             else:
                 box = tuple([_reached(read, axis) for axis in range(len(read.ends))])
                 needs.setdefault(read.load.buffer, []).append((happens, box))
@@ -68,12 +73,12 @@ def _reached(read: RegionRead, axis: int) -> Interval:
 
 
 def _obligations(
-    read: RegionRead, happens: Expr, shape: tuple[Expr, ...], data_bound: frozenset[Var]
+    stage: Stage, read: RegionRead, happens: Expr, shape: tuple[Expr, ...], data_bound: frozenset[Var]
 ) -> Iterator[Obligation]:
     for axis, (index, extent) in enumerate(zip(read.load.children, shape, strict=True)):
         # The others are checked as the kernel runs.
         if not index.from_data and data_bound.isdisjoint(index.variables):
-            yield Obligation(read.load, axis, happens, _reached(read, axis), extent)
+            yield Obligation(stage.name, read.load, axis, happens, _reached(read, axis), extent)
 
 
 def _union(needs: list[tuple[Expr, Box]], stage: Stage, facts: Facts) -> tuple[Expr, Box]:
