@@ -5,13 +5,18 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format clean
+.PHONY: demo test fuzz lint format clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest $(TESTS)
+
+# Random operators and schedules, checked against the reference: make fuzz SEEDS=0..20000
+SEEDS ?= 0..1000
+fuzz: $(VENV)/installed-dev
+	$(BIN)/python -m tests.fuzz --seeds $(SEEDS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

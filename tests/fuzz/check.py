@@ -1,0 +1,224 @@
+"""Runs one case in this process, and compares the simulator and native code with the reference."""
+
+import re
+import signal
+import time
+import traceback
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+import numpy as np
+
+from loopwright_compiler import compile_kernel, specialize
+from loopwright_compiler.language import parse_operator
+from loopwright_compiler.reference import evaluate, find_mismatch, size_value
+from loopwright_runtime.errors import Error, ScheduleError
+from loopwright_runtime.host import resolve_target, runnable_instruction_sets
+from loopwright_runtime.kernel import Kernel
+from loopwright_tuner.sketch import write_schedule
+from loopwright_workers.trials.guarded import GuardedArray, Placement
+from tests.fuzz.case import Failure, Outcome
+from tests.fuzz.coverage import coverage_of
+from tests.fuzz.data import arguments_for
+from tests.fuzz.operators import random_operator
+from tests.fuzz.schedules import random_schedule
+
+_SIMULATOR_SECONDS = 2
+"""A schedule that recomputes a lot can take the simulator minutes. The report counts those that were cut short."""
+
+
+class _Wrong(Exception):
+    """A finding of the fuzzer's own: its cause, and the details."""
+
+
+class _OutOfTime(BaseException):
+    pass
+
+
+def check(job, announce=lambda phase, case: None):
+    """The outcome of a case, or of the one that a seed gives. `announce` hears of each phase before it starts."""
+    return _Run(announce).outcome_of(job)
+
+
+def gist(message):
+    """A message's first clause, without the names and numbers that differ from case to case."""
+    clause = re.sub(r"\[.*\]|\(.*\)", "", message.partition("\n")[0].partition(";")[0])
+    clause = re.sub(r"-?\b([A-Za-z]?\d[\w.]*|[ijlm]|[A-Z]|\w+_\w*\d|threadIdx\.\w|blockIdx\.\w)\b", "_", clause)
+    return re.sub(r"_(, _)+", "_", clause)[:130]
+
+
+class _Run:
+    def __init__(self, announce):
+        self._announce = announce
+        self._outcome = Outcome(None)
+        self._phase = None
+
+    def outcome_of(self, job):
+        outcome = self._outcome
+        try:
+            self._run(job)
+        except _Wrong as wrong:
+            outcome.failure = Failure(f"{self._phase}: {wrong.args[0]}", wrong.args[1])
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            place = f"{Path(frames[-1].filename).name}:{frames[-1].name}"
+            summary = gist(getattr(error, "cause", str(error))) if isinstance(error, Error) else place
+            calls = [f"  {frame.filename}:{frame.lineno}, in {frame.name}\n" for frame in frames[-5:]]
+            detail = "".join([*calls, f"{type(error).__name__}: {str(error)[:1500]}"])
+            outcome.failure = Failure(f"{self._phase}: {type(error).__name__}: {summary}", detail)
+        return outcome
+
+    @contextmanager
+    def _in(self, phase):
+        self._phase, start, seconds = phase, time.process_time(), self._outcome.seconds
+        self._announce(phase, self._outcome.case)
+        try:
+            yield
+        finally:
+            seconds[phase] = seconds.get(phase, 0) + time.process_time() - start
+
+    def _run(self, job):
+        outcome, random = self._outcome, Random(job) if isinstance(job, int) else None
+        with self._in("generate"):
+            case = outcome.case = _random_case(random, job) if random else job
+        with self._in("operator"):
+            operator = parse_operator(case.operator)
+            problem = specialize(operator, case.fixed_sizes, case.constant)
+        target = resolve_target(case.isa, case.threads)
+        if case.tuner_seed is not None:
+            with self._in("tuner"):
+                case = outcome.case = replace(case, schedule=write_schedule(problem, target, _chooser(case.tuner_seed)))
+        elif random:
+            with self._in("generate"):
+                case = outcome.case = replace(case, schedule=random_schedule(random, problem.pipeline, case.gpu))
+        try:
+            simulated, native = self._kernels(problem, target)
+        except ScheduleError as error:
+            if case.tuner_seed is not None:
+                raise _Wrong(f"the tuner's schedule is refused: {gist(error.cause)}", str(error)) from error
+            if not error.line:
+                raise _Wrong(f"a refusal has no line: {gist(error.cause)}", str(error)) from error
+            outcome.refusal = gist(error.cause)
+            return
+        with self._in("generate"):
+            outcome.coverage = coverage_of(case, problem.pipeline)
+            arguments = arguments_for(case, operator)
+        if simulated:
+            self._compare("simulator", simulated, operator, arguments)
+        if native:
+            self._compare("native", native, operator, arguments)
+
+    def _kernels(self, problem, target):
+        case, simulated, native = self._outcome.case, None, None
+        if not case.gpu:
+            with self._in("compile"):
+                native = Kernel(compile_kernel(problem, case.schedule, target))
+        with self._in("lower"):
+            try:
+                from loopwright_compiler.simulator import simulate
+            except ImportError:
+                from loopwright_compiler.driver import Machine, apply_schedule, lower
+
+                if case.gpu:
+                    lower(apply_schedule(problem.pipeline, case.schedule), Machine("sim", 32, True))
+            else:
+                simulated = simulate(problem, case.schedule)
+        return simulated, native
+
+    def _compare(self, phase, kernel, operator, arguments):
+        case, notes = self._outcome.case, self._outcome.notes
+        try:
+            with self._in(phase), _time_limit(_SIMULATOR_SECONDS if phase == "simulator" else 0):
+                results = _call(kernel, case, operator, arguments)
+        except _OutOfTime:
+            notes.add("too long to simulate")
+            return
+        except IndexError as error:
+            with self._in("reference"):
+                needs_bad_read = _raises_index_error(operator, case.sizes, arguments)
+            self._phase = phase
+            if not needs_bad_read:
+                raise error
+            notes.add("rightly raised IndexError")
+            return
+        with self._in("reference"):
+            try:
+                cause, detail = "wrong result", find_mismatch(operator, case.sizes, arguments, results)
+            except IndexError as error:
+                cause, detail = "no IndexError", f"the reference says: {error}"
+        self._phase = phase
+        if detail:
+            raise _Wrong(cause, detail)
+        values = np.concatenate([result.astype(np.float64).ravel() for result in results])
+        if not np.any(np.isfinite(values) & (values != 0)):
+            notes.add("results empty, or all 0, inf or NaN")
+
+
+def _random_case(random, seed):
+    case = replace(random_operator(random), seed=seed, threads=random.choice([2, 3]))
+    form = random.random()
+    if form < 0.33:
+        return replace(case, gpu=True)
+    instruction_sets = runnable_instruction_sets()
+    case = replace(case, isa=instruction_sets[int(random.random() * len(instruction_sets))].name)
+    if form < 0.43:
+        return replace(case, symbolic=(), tuner_seed=random.choice([0, seed + 1, seed + 1]))
+    return case
+
+
+def _chooser(seed):
+    def choose(knob):
+        random = Random(f"{seed} {knob.name}")
+        return random.randrange(knob.count) if seed and random.random() < 0.6 else 0
+
+    return choose
+
+
+def _raises_index_error(operator, sizes, arguments):
+    try:
+        evaluate(operator, sizes, arguments)
+    except IndexError:
+        return True
+    return False
+
+
+def _call(kernel, case, operator, arguments):
+    """Each array has one end against a page that faults, and each result starts as a value that is seldom right."""
+    placement = Placement.LOW if case.seed % 4 == 0 else Placement.HIGH
+    named = {
+        name: GuardedArray.frozen_copy(value, placement).array if isinstance(value, np.ndarray) else value
+        for name, value in arguments.items()
+    }
+    named |= {name: case.sizes[name] for name in case.symbolic}
+    outputs = [
+        GuardedArray(result.dtype.numpy, tuple(size_value(extent, case.sizes) for extent in result.shape), placement)
+        for result in operator.results
+    ]
+    for output in outputs:
+        output.bytes[:] = 0x5A
+    if case.constant and case.seed % 3:
+        kernel = kernel.bind(**{name: named.pop(name) for name in case.constant})
+    results = tuple(output.array for output in outputs)
+    kernel(**named, out=results)
+    for output in outputs:
+        if where := output.trespass():
+            raise _Wrong("a write outside a result", where)
+    return results
+
+
+@contextmanager
+def _time_limit(seconds):
+    """In processor time, so that a busy machine changes nothing. 0 is no limit."""
+
+    def interrupt(*_):
+        raise _OutOfTime
+
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)

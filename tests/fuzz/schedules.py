@@ -1,0 +1,83 @@
+"""Random schedules, grown move by move. A move that is refused is nearly always taken back."""
+
+from loopwright_compiler.depth import deep_recursion
+from loopwright_runtime.errors import ScheduleError
+from tests.fuzz import moves
+from tests.fuzz.draft import Draft
+
+_WEIGHTS = {
+    moves.split: 8,
+    moves.fuse: 7,
+    moves.reorder: 7,
+    moves.tile: 2,
+    moves.parallel: 4,
+    moves.vectorize: 7,
+    moves.unroll: 4,
+    moves.name_axes: 2,
+    moves.inline: 4,
+    moves.compute_root: 1,
+    moves.compute_at: 14,
+    moves.store: 9,
+    moves.hoist: 5,
+    moves.store_in: 2,
+    moves.layout: 5,
+    moves.precompute: 4,
+    moves.cache_read: 3,
+    moves.cache_write: 3,
+    moves.rfactor: 8,
+    moves.tensorize: 5,
+    moves.reckless: 1,
+}
+_GPU_WEIGHTS = {
+    moves.parallel: 1,
+    moves.vectorize: 3,
+    moves.launch: 2,
+    moves.bind: 5,
+    moves.share: 9,
+    moves.reduce_across_threads: 12,
+}
+_CHANCE_TO_KEEP_A_REFUSED_MOVE = 0.015
+
+
+@deep_recursion()
+def random_schedule(random, pipeline, gpu):
+    draft = Draft(pipeline, random, gpu)
+    weights = _WEIGHTS | _GPU_WEIGHTS if gpu else _WEIGHTS
+    # Leaving out some moves lets the others meet more often.
+    weights = {move: weight for move, weight in weights.items() if random.random() < 0.75 or move is moves.compute_at}
+    opening = [(moves.launch, stage.name) for stage in pipeline.stages if gpu and stage.results]
+    opening += [(moves.tensorize, stage.name) for stage in pipeline.stages if random.random() < 0.7]
+    length = random.randint(3, 14) + 4 * gpu
+    for _ in range(60 if pipeline.stages else 0):
+        if opening:
+            move, stage = opening.pop()
+        else:
+            move, stage = (
+                random.choices(list(weights), list(weights.values()))[0],
+                random.choice(list(draft.schedule.plans)),
+            )
+        if not _attempt(draft, move, stage) or len(draft.lines) >= length:
+            break
+    return "".join(f"{line}\n" for line in draft.lines)
+
+
+def _attempt(draft, move, stage):
+    """Whether the schedule can grow further."""
+    schedule, length = draft.schedule, len(draft.lines)
+    try:
+        move(draft, stage)
+        draft.sites()
+        return True
+    except moves.NoChoice:
+        pass
+    except ScheduleError:
+        if move is moves.reckless or draft.random.random() < _CHANCE_TO_KEEP_A_REFUSED_MOVE:
+            return False
+    except Exception:
+        # If the fault is the compiler's, checking the text meets it again, as a failure that can be shrunk.
+        if draft.is_sound():
+            raise
+        return False
+    draft.schedule = schedule
+    del draft.lines[length:]
+    return True
