@@ -40,6 +40,14 @@ def resolve_target(name: str, threads: int | None = None) -> Target:
     return _on_this_chip(isa, threads) if isa in runnable_instruction_sets() else Target(isa, _thread_count(threads))
 
 
+def tuning_target(name: str, threads: int | None = None) -> Target:
+    """As `resolve_target`, for kernels that will be timed here: a time means nothing unless the threads are real."""
+    target, usable = resolve_target(name, threads), usable_threads()
+    if target.threads > usable:
+        raise TargetError(f"cannot tune for {target.threads} threads, since this process may use only {usable}")
+    return target
+
+
 def runnable_instruction_sets() -> tuple[InstructionSet, ...]:
     return tuple(isa for isa in INSTRUCTION_SETS.values() if _is_native(isa) and not _missing(isa.features))
 

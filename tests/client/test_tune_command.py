@@ -53,17 +53,19 @@ def test_help_imports_nothing_heavy():
 
 def test_a_file_from_windows_is_tuned_and_recorded():
     Path("matmul.op").write_text(MATMUL.replace("    ", "\t"), encoding="utf-8-sig", newline="\r\n")
-    first = invoke("tune", "matmul.op", *SIZES, "--budget", "1s", "--constant", "B", "--json")
+    first = invoke("tune", "matmul.op", *SIZES, "--budget", "1s", "--constant", "B", "A", "--json")
     assert first.exit_code == 0, first.stderr
     report = json.loads(first.stdout)
     assert report["artifact"] == hashlib.sha256(Path(report["path"]).read_bytes()).hexdigest()
-    assert (report["sizes"], report["constant"]) == ({"M": 33, "K": 17, "N": 9}, ["B"])
+    assert (report["sizes"], report["constant"]) == ({"M": 33, "K": 17, "N": 9}, ["A", "B"])
     assert report["gflop_per_second"] == pytest.approx(2 * 33 * 17 * 9 / report["seconds"] / 1e9, rel=0.1)
     assert "Tuning matmul" in first.stderr
     assert "\x1b" not in first.stderr
     assert_multiplies(lw.load("matmul.lwk"), 33, 17, 9)
 
-    second = invoke("tune", "matmul.op", "--size", "M=33", "K=17,N=9", "--budget=1", "--constant=B", "--out=[red].lwk")
+    second = invoke(
+        "tune", "matmul.op", "--size", "M=33", "K=17,N=9", "--budget=1", "--constant=A,B", "--out=[red].lwk"
+    )
     assert re.search(r"plain loops .*\n  default .*\n  tuned +[0-9.]+ [mu]s +[0-9.]+ GB/s", second.stdout)
     assert "Saved [red].lwk" in second.stdout
     with Store() as store:
@@ -99,6 +101,7 @@ def test_ranges_and_sample_inputs_reach_the_job():
         (["wide.op"], 2, "wide.op: error: the file is not UTF-8"),
         (["matmul.op", *SIZES, "--target", "cuda"], 2, "not supported"),
         (["matmul.op", *SIZES, "--threads", "0"], 2, "threads must be"),
+        (["matmul.op", *SIZES, "--threads", "1024"], 2, "may use only"),
         (["matmul.op", *SIZES, "--out", "nowhere/k.lwk"], 2, "cannot write nowhere/k.lwk"),
         (["matmul.op", *SIZES, "--out", "."], 2, "it is a folder"),
         (["matmul.op", *SIZES, "--out", "./matmul.op"], 2, "this job reads that file"),

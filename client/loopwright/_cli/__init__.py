@@ -76,13 +76,16 @@ def tune(
     with reporting_failures(file, as_json=json):
         from loopwright._cli import options, tuning
 
+        # A flag takes one word, so the rest of `--size M=1 N=2` or `--constant W Bias` is left over.
+        more_constants = [word for word in context.args if constant and "=" not in word]
+        more_sizes = [word for word in context.args if word not in more_constants]
         request = tuning.Request(
             file=file,
-            sizes=options.sizes([*(size or ()), *context.args]),
+            sizes=options.sizes([*(size or ()), *more_sizes]),
             target=target,
             threads=threads,
             budget_seconds=options.budget(budget),
-            constant=options.names(constant or ()),
+            constant=options.names([*(constant or ()), *more_constants]),
             ranges=options.ranges(ranges or ()),
             inputs=inputs,
             out=out or Path(f"{file.stem}.lwk"),

@@ -10,7 +10,7 @@ from typing import Final
 
 from loopwright._cli.failures import UsageError
 from loopwright_runtime.errors import ServiceError
-from loopwright_runtime.host import resolve_target
+from loopwright_runtime.host import tuning_target
 
 # Requests may wait minutes for a kernel, and must not hold up a shutdown.
 _SHUTDOWN_SECONDS: Final = 2
@@ -40,7 +40,7 @@ def serve(host: str, port: int, workers: int) -> None:
         except StoreError as error:
             raise ServiceError(str(error)) from None
         if workers:
-            stack.enter_context(local_workers(store.url, resolve_target("cpu"), workers))
+            stack.enter_context(local_workers(store.url, tuning_target("cpu"), workers))
         settings = uvicorn.Config(
             create_app(store, is_stopping=lambda: server.should_exit),
             log_config=None,
@@ -57,7 +57,7 @@ def serve(host: str, port: int, workers: int) -> None:
 
 
 def work(target: str, threads: int | None) -> None:
-    machine = resolve_target(target, threads)
+    machine = tuning_target(target, threads)
     with _until_stopped():
         from loopwright_workers.jobs.worker import run_worker
 

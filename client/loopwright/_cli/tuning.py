@@ -16,7 +16,7 @@ from loopwright._cli.failures import INTERRUPTED, UsageError
 from loopwright._cli.progress import progress_display
 from loopwright_compiler import Problem
 from loopwright_runtime.errors import OperatorError, TuningError
-from loopwright_runtime.host import resolve_target
+from loopwright_runtime.host import tuning_target
 from loopwright_workers.checking import Hints, load_samples, validate_hints
 
 # Far more than an operator may be, so that the language's own limit is what a user hears of.
@@ -40,7 +40,7 @@ def run(request: Request, *, as_json: bool) -> None:
     source = _read_operator(request.file)
     problem = pose(source, request.sizes, request.constant)
     problem.require_all_sizes()
-    target = resolve_target(request.target, request.threads)
+    target = tuning_target(request.target, request.threads)
     hints = _read_hints(request, problem)
     _check_writable(request.out, sources=[path for path in (request.file, request.inputs) if path])
 
