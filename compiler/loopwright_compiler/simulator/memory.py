@@ -1,0 +1,106 @@
+"""Buffers that check every access."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Final
+
+import numpy as np
+from numpy import ndarray
+
+from loopwright_compiler.ir.expr import Buffer
+from loopwright_compiler.ir.numeric import Array
+from loopwright_compiler.simulator.errors import SimulationError
+from loopwright_compiler.simulator.frame import Frame, Value
+from loopwright_compiler.simulator.races import Race, Watch
+
+_UNSIGNED: Final = np.dtype(np.uint64)
+
+
+class Memory:
+    """A buffer's elements, flat. With an `owner`, there is a copy for each value of that variable, end to end.
+
+    `written` says which elements hold a value. It is None for an input, which has them all and takes no more.
+    """
+
+    __slots__ = ("data", "in_registers", "name", "owner", "shape", "size", "watches", "written")
+
+    def __init__(self, name: str, shape: tuple[int, ...], data: Array, written: Array | None) -> None:
+        self.name, self.shape, self.size, self.data, self.written = name, shape, math.prod(shape), data, written
+        self.owner: Hashable | None = None
+        self.in_registers = False
+        self.watches: tuple[Watch, ...] = ()
+
+    @staticmethod
+    def fresh(buffer: Buffer, shape: tuple[int, ...], copies: int = 1, owner: Hashable | None = None) -> Memory:
+        if any(extent < 0 for extent in shape):
+            raise SimulationError(f"{buffer.name} is allocated with the negative shape {list(shape)}")
+        count = math.prod(shape) * copies
+        memory = Memory(buffer.name, shape, np.empty(count, buffer.dtype.numpy), np.zeros(count, bool))
+        memory.owner = owner
+        return memory
+
+    def load(self, frame: Frame, indices: Sequence[Value]) -> Value:
+        position = self._position(frame, indices, "read")
+        try:
+            for watch in self.watches:
+                watch.read(frame, position)
+        except Race as race:
+            raise self._error(race.position, race.cause) from None
+        if self.written is not None:
+            written = self.written[position]
+            if np.count_nonzero(written) < len(written) if type(written) is ndarray else not written:
+                raise self._error(np.ravel(position)[np.argmin(written)], "is read before it is written")
+        return self.data[position]
+
+    def store(self, frame: Frame, indices: Sequence[Value], value: Value) -> None:
+        position = self._position(frame, indices, "written")
+        if self.written is None:
+            raise self._error(np.ravel(position)[0], "is written, but belongs to an input")
+        try:
+            for watch in self.watches:
+                watch.write(frame, position)
+        except Race as race:
+            raise self._error(race.position, race.cause) from None
+        if type(value) is ndarray:
+            position = frame.spread(position)
+        self.data[position] = value
+        self.written[position] = True
+
+    def spoil(self, frame: Frame, indices: Sequence[Value]) -> None:
+        """These elements may now hold anything."""
+        assert self.written is not None
+        self.written[self._position(frame, indices, "written by a vector's idle lane")] = False
+
+    def require_complete(self) -> None:
+        if self.written is not None and not self.written.all():
+            raise self._error(int(np.argmin(self.written)), "is part of a result, but is never written")
+
+    def _position(self, frame: Frame, indices: Sequence[Value], verb: str) -> Value:
+        for stray in frame.strays:
+            stray.require_none(frame, self.name)
+        position = 0 if self.owner is None else frame[self.owner]
+        for index, extent in zip(indices, self.shape, strict=True):
+            if np.count_nonzero(index.view(_UNSIGNED) >= extent) if type(index) is ndarray else not 0 <= index < extent:
+                lane = np.argmax((index < 0) | (index >= extent))
+                element = self._element([frame.spread(part)[lane] for part in indices])
+                raise SimulationError(f"{element} is {verb} out of bounds: the shape is {list(self.shape)}")
+            position = position * extent + index
+        return position
+
+    def _element(self, indices: Sequence[Value]) -> str:
+        return f"{self.name}[{', '.join(map(str, indices)) or '()'}]"
+
+    def _error(self, position: int, cause: str) -> SimulationError:
+        return SimulationError(f"{self._element(np.unravel_index(position % self.size, self.shape))} {cause}")
+
+
+@contextmanager
+def watching(watches: Sequence[tuple[Memory, Watch]]) -> Iterator[None]:
+    for memory, watch in watches:
+        memory.watches += (watch,)
+    yield
+    for memory, _ in watches:
+        memory.watches = memory.watches[:-1]
