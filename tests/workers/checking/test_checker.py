@@ -81,7 +81,20 @@ def test_the_first_kernel_is_caught_at_a_corner_or_in_any_line(checker, place):
     assert judge(checker.check, dropping_a_term_at(*place), PRODUCT).fault
 
 
-def test_a_wrong_baseline_is_exposed_by_a_right_kernel(checker):
+def test_the_first_kernel_is_caught_in_any_one_element():
+    checker = Checker(example("matmul"), SIZES, sweep_seconds=60)
+    for i, j in np.random.default_rng(1).integers(300, size=(4, 2)):
+        assert judge(checker.check, dropping_a_term_at(i, j), PRODUCT).fault.startswith(f"C[{i}, {j}] is ")
+
+
+@pytest.fixture
+def sampling_checker():
+    """As for a result too large to sweep."""
+    return Checker(example("matmul"), SIZES, sweep_seconds=0)
+
+
+def test_a_wrong_baseline_is_exposed_by_a_right_kernel(sampling_checker):
+    checker = sampling_checker
     wrong = dropping_a_term_at(123, 234)
     assert judge(checker.check, wrong, PRODUCT) == PASSED
     verdict = judge(checker.check, matmul_backwards, PRODUCT)
@@ -91,7 +104,8 @@ def test_a_wrong_baseline_is_exposed_by_a_right_kernel(checker):
     assert judge(checker.check, matmul, PRODUCT) == PASSED
 
 
-def test_the_doubt_is_repeated_when_a_wrong_kernel_exposed_the_baseline(checker):
+def test_the_doubt_is_repeated_when_a_wrong_kernel_exposed_the_baseline(sampling_checker):
+    checker = sampling_checker
     assert judge(checker.check, dropping_a_term_at(123, 234), PRODUCT) == PASSED
     verdict = judge(checker.check, dropping_a_term_at(57, 94), PRODUCT)
     assert (verdict.fault[:9], verdict.baseline_fault[:11]) == ("C[57, 94]", "C[123, 234]")

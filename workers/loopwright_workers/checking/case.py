@@ -66,7 +66,8 @@ class Case:
             return str(error)
         return None
 
-    def check(self, run: Run, outputs: Sequence[Array]) -> Verdict:
+    def check(self, run: Run, outputs: Sequence[Array], sweep_seconds: float = 0) -> Verdict:
+        """An output that is to become the baseline is first swept by the reference, for up to `sweep_seconds`."""
         for evidence, output in zip(self.evidence, outputs, strict=True):
             if (output.dtype, output.shape, output.flags.c_contiguous) != (evidence.dtype, evidence.shape, True):
                 raise ValueError(f"the output for {evidence.tensor.name} must be dense, of its type and shape")
@@ -90,9 +91,9 @@ class Case:
             self._baselines, self._baseline_fault = [], verdict.baseline_fault
         if verdict.fault or self._baselines:
             return verdict
-        return Verdict(self._adopt(run, outputs), self._baseline_fault)
+        return Verdict(self._adopt(run, outputs, sweep_seconds), self._baseline_fault)
 
-    def _adopt(self, run: Run, outputs: Sequence[Array]) -> str | None:
+    def _adopt(self, run: Run, outputs: Sequence[Array], sweep_seconds: float) -> str | None:
         """Make these outputs the baseline, unless a closer look finds a fault."""
         baselines = [Baseline(output, evidence) for output, evidence in zip(outputs, self.evidence, strict=True)]
         for baseline, output in zip(baselines, outputs, strict=True):
@@ -106,6 +107,8 @@ class Case:
                     f" (as do {changed.size} of {evidence.size} elements)"
                 )
             if fault := self._arbitrate(evidence, baseline.outliers(), output, baseline).fault:
+                return fault
+            if fault := evidence.sweep(output, sweep_seconds / len(outputs)):
                 return fault
         self._baselines = baselines
         return None

@@ -16,6 +16,8 @@ from loopwright_workers.checking.inputs import InputMaker, Style
 
 # In the reference's units of work, which are elements computed.
 _SURVEY_WORK: Final = 16e6
+_SWEEP_SECONDS: Final = 0.7
+"""Enough for every element of a 1024³ matmul, and short enough for the first kernel to be ready in time."""
 _GOOD_ENOUGH: Final = 0.9
 _CLEARLY_BETTER: Final = 1.05
 _LOOSE: Final = 2.0**-8
@@ -34,12 +36,19 @@ class Checker:
     arguments: Arguments
     """The inputs to check and time on. They belong to the checker: do not write to them."""
 
-    def __init__(self, operator: Operator, sizes: Mapping[str, int], hints: Hints | None = None, seed: int = 0) -> None:
+    def __init__(
+        self,
+        operator: Operator,
+        sizes: Mapping[str, int],
+        hints: Hints | None = None,
+        seed: int = 0,
+        sweep_seconds: float = _SWEEP_SECONDS,
+    ) -> None:
         """Make the inputs and evaluate the reference, in a fraction of a second. `sizes` holds every size.
 
         Raises TuningError for bad hints, and when no inputs are found on which a check could fail.
         """
-        self._operator = operator
+        self._operator, self._sweep_seconds = operator, sweep_seconds
         self._sizes = all_sizes(operator, sizes)
         self._hints = settle_hints(operator, self._sizes, hints or Hints())
         self._maker = InputMaker(operator, self._sizes, self._hints)
@@ -61,7 +70,7 @@ class Checker:
         the inputs themselves lead to a bad read.
         """
         try:
-            return self._case.check(run, outputs)
+            return self._case.check(run, outputs, self._sweep_seconds)
         except IndexError:
             if cause := self._case.find_bad_read():
                 raise self._refusal(f"a read fails: {cause}") from None

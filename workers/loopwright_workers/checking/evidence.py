@@ -2,16 +2,19 @@
 
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Final
 
 import numpy as np
 
-from loopwright_compiler.reference import Array, Reference, Value, concatenate, describe_mismatch
+from loopwright_compiler.reference import Array, Reference, Value, concatenate, describe_mismatch, slabs
 
 _GROWTH: Final = 4
 _LARGEST_GRID: Final = 4096
 _MOST_POINTS: Final = 1 << 16
+_SMALLEST_SLAB: Final = 1 << 6
+_LARGEST_SLAB: Final = 1 << 18
 _SHARP: Final = 1 / 4
 """A bound says something if it is less than this part of the value, or of a typical one."""
 
@@ -73,6 +76,26 @@ class Evidence:
 
     def mismatch(self, output: Array) -> str | None:
         return self.mismatch_at(output, self.places, self.expected)
+
+    def sweep(self, output: Array, seconds: float) -> str | None:
+        """Hold every element against the reference, or as many as this much processor time reaches."""
+        if len(self.places) == self.size or seconds <= 0:
+            return None
+        deadline, points = time.process_time() + seconds, _SMALLEST_SLAB
+        # Larger slabs share more work, but one of them must not take up the whole time.
+        while points < min(self.size, _LARGEST_SLAB):
+            start = time.process_time()
+            self._reference.at(self._result, next(slabs(self.shape, points)))
+            if (time.process_time() - start) * _GROWTH**2 > seconds:
+                break
+            points *= 2 * _GROWTH
+        for slab in slabs(self.shape, points):
+            expected = self._reference.at(self._result, slab)
+            if fault := describe_mismatch(self.tensor.name, slab, expected, np.asarray(output[slab])):
+                return fault
+            if time.process_time() > deadline:
+                break
+        return None
 
     def mismatch_at(self, output: Array, places: Array, expected: Value) -> str | None:
         actual = output.reshape(-1).take(places)
