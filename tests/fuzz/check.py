@@ -13,8 +13,10 @@ import numpy as np
 
 from loopwright_compiler import compile_kernel, specialize
 from loopwright_compiler.language import parse_operator
+from loopwright_compiler.lower.program import CompilerBug
 from loopwright_compiler.reference import evaluate, find_mismatch, size_value
-from loopwright_runtime.errors import Error, ScheduleError
+from loopwright_compiler.simulator import simulate
+from loopwright_runtime.errors import Error, OperatorError, ScheduleError
 from loopwright_runtime.host import resolve_target, runnable_instruction_sets
 from loopwright_runtime.kernel import Kernel
 from loopwright_tuner.sketch import write_schedule
@@ -64,7 +66,11 @@ class _Run:
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             place = f"{Path(frames[-1].filename).name}:{frames[-1].name}"
-            summary = gist(getattr(error, "cause", str(error))) if isinstance(error, Error) else place
+            is_explained = isinstance(error, Error | CompilerBug)
+            summary = gist(getattr(error, "cause", str(error))) if is_explained else place
+            if isinstance(error, OperatorError) and not _is_meaningful(outcome.case):
+                # Another cause, so that shrinking does not turn a wrong refusal into a right one.
+                summary += "; the reference fails too"
             calls = [f"  {frame.filename}:{frame.lineno}, in {frame.name}\n" for frame in frames[-5:]]
             detail = "".join([*calls, f"{type(error).__name__}: {str(error)[:1500]}"])
             outcome.failure = Failure(f"{self._phase}: {type(error).__name__}: {summary}", detail)
@@ -105,26 +111,17 @@ class _Run:
         with self._in("generate"):
             outcome.coverage = coverage_of(case, problem.pipeline)
             arguments = arguments_for(case, operator)
-        if simulated:
-            self._compare("simulator", simulated, operator, arguments)
+        self._compare("simulator", simulated, operator, arguments)
         if native:
             self._compare("native", native, operator, arguments)
 
     def _kernels(self, problem, target):
-        case, simulated, native = self._outcome.case, None, None
+        case, native = self._outcome.case, None
         if not case.gpu:
             with self._in("compile"):
                 native = Kernel(compile_kernel(problem, case.schedule, target))
         with self._in("lower"):
-            try:
-                from loopwright_compiler.simulator import simulate
-            except ImportError:
-                from loopwright_compiler.driver import Machine, apply_schedule, lower
-
-                if case.gpu:
-                    lower(apply_schedule(problem.pipeline, case.schedule), Machine("sim", 32, True))
-            else:
-                simulated = simulate(problem, case.schedule)
+            simulated = simulate(problem, case.schedule)
         return simulated, native
 
     def _compare(self, phase, kernel, operator, arguments):
@@ -174,6 +171,16 @@ def _chooser(seed):
         return random.randrange(knob.count) if seed and random.random() < 0.6 else 0
 
     return choose
+
+
+def _is_meaningful(case):
+    try:
+        operator = parse_operator(case.operator)
+        harmless = replace(case, ranges=dict.fromkeys(case.ranges, (0, 0)))
+        evaluate(operator, case.sizes, arguments_for(harmless, operator))
+    except (OperatorError, IndexError, ValueError):
+        return False
+    return True
 
 
 def _raises_index_error(operator, sizes, arguments):

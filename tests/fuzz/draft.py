@@ -49,6 +49,14 @@ class Draft:
             return False
         return True
 
+    def latest_stages(self):
+        """The stage of the last step, and those that it reads. Without one, all stages."""
+        plans = self.schedule.plans
+        last = plans.get(parse_schedule(self.lines[-1])[0].stage.text) if self.lines else None
+        if last is None:
+            return list(plans)
+        return [name for name, plan in plans.items() if plan is last or last.stage.reads & {*plan.stage.buffers}]
+
     def name(self, stage, loop):
         return next(name for name, named in reversed(self[stage].names.items()) if named is loop)
 

@@ -1,5 +1,6 @@
 """Checks cases in a child process, so that a crash or a hang is one more failure."""
 
+import gc
 import multiprocessing
 import signal
 
@@ -8,7 +9,6 @@ from tests.fuzz.check import check
 
 _CASES_IN_A_LIFE = 500
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__])
 
 
 class Child:
@@ -27,6 +27,7 @@ class Child:
 
     def check(self, job):
         if self._process is None:
+            _CONTEXT.set_forkserver_preload([__name__])
             self._connection, theirs = _CONTEXT.Pipe()
             self._process = _CONTEXT.Process(target=_serve, args=(theirs, self._checker), daemon=True)
             self._process.start()
@@ -66,6 +67,7 @@ class Child:
 
 def _serve(connection, checker):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.freeze()
     while True:
         try:
             job = connection.recv()

@@ -6,6 +6,7 @@ A move that finds nothing to choose from raises NoChoice.
 from math import prod
 
 from loopwright_compiler.lower.sites import Sites
+from loopwright_compiler.schedule.tensorize import DOT_TERMS, PAIRWISE_DOT, dot_factors
 from tests.fuzz.draft import lengths
 
 _MOST_COPIES = 16
@@ -103,9 +104,9 @@ def unroll(draft, stage):
 
 
 def name_axes(draft, stage):
-    step, reducing = draft.random.choice([("axes", False), ("reduce_axes", True)])
-    if loops := draft.loops(stage, reducing=reducing):
-        draft.step(stage, step, gives="x" * len(loops))
+    for step, reducing in [("axes", False), ("reduce_axes", True)]:
+        if (loops := draft.loops(stage, reducing=reducing)) and draft.random.random() < 0.7:
+            draft.step(stage, step, gives="x" * len(loops))
 
 
 def inline(draft, stage):
@@ -128,7 +129,7 @@ def compute_at(draft, stage):
 
 
 def _move_storage(draft, stage, step_to_loop, step_to_root):
-    if draft[stage].compute.stage is None:
+    if draft[stage].compute.stage is None and draft.random.random() < 0.85:
         compute_at(draft, stage)
     sites = Sites(draft.schedule)
     path = (sites.around if step_to_loop == "store_at" else sites.storage).get(stage, ())
@@ -205,20 +206,16 @@ def rfactor(draft, stage):
 
 def tensorize(draft, stage):
     """On a sum of products of narrow integers, once its last two loops have the instruction's form."""
-    plan = draft[stage]
-    narrow = [buffer.dtype for buffer in plan.stage.reads if buffer.dtype.is_integer and buffer.dtype.bits <= 16]
-    if len(narrow) != 2 or len(plan.stage.reads) != 2 or plan.stage.buffers[0].dtype.name != "i32":
+    if dot_factors(draft[stage].stage.reduction) is None:
         raise NoChoice
-    is_bytes = all(dtype.bits == 8 for dtype in narrow)
-    name, steps = ("dot4_i8", 4) if is_bytes and draft.random.random() < 0.7 else ("dot2_i16", 2)
     lane = _pick(draft, draft.loops(stage, reducing=False, free=True)[-2:])
     step = _pick(draft, draft.loops(stage, reducing=True, free=True)[-1:])
-    if draft.length(stage, step) != steps:
-        step = draft.step(stage, "split", step, steps, gives="ov")[1]
+    if draft.length(stage, step) != DOT_TERMS:
+        step = draft.step(stage, "split", step, DOT_TERMS, gives="ov")[1]
     if draft.random.random() < 0.6:
         lane = draft.step(stage, "split", lane, draft.random.choice([3, 4, 8, 16]), gives="ov")[1]
     draft.step(stage, "reorder", *[loop for loop in draft.loops(stage) if loop not in (lane, step)], lane, step)
-    draft.step(stage, "tensorize", lane, _quoted(name))
+    draft.step(stage, "tensorize", lane, _quoted(PAIRWISE_DOT))
 
 
 def _free_index(draft, stage, indices):

@@ -11,6 +11,9 @@ from tests.fuzz.case import Case
 from tests.fuzz.indices import Extent, Index, fitted_indices, fresh_indices, points, shifted
 from tests.fuzz.terms import FLOATS, INTEGERS, Term, kind_of
 
+_LENGTHS = {(0,): 1, (1,): 4, (2, 3, 4, 5, 5, 6, 7, 8, 9): 45, (11, 13, 16, 17, 19, 32, 35, 67): 20}
+"""Groups of lengths for a size, with their weights."""
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -54,7 +57,8 @@ class _Writer:
         while self._stages_left > 0 and self._reads_left > 0:
             # Stages are left over: the results so far become inputs to a later one.
             results = self._stage(shape, after=results) + (results if random.random() < 0.2 else [])
-        others = [stage for stage in self._stages if stage not in results and not stage.origin]
+        # No read may leave a result's shape, which rules out the stages that extend an input.
+        others = [stage for stage in self._stages if stage not in results and not stage.origin and stage.name[0] != "E"]
         if others and random.random() < 0.12:
             results.insert(random.randint(0, 1), random.choice(others))
         types = [_type(self._result_type(result), result.shape) for result in results]
@@ -86,11 +90,7 @@ class _Writer:
     def extent(self, most):
         """A size, old or new, or a number."""
         random = self.random
-        value = random.choice(
-            random.choices([(0,), (1,), (2, 3, 4, 5, 5, 6, 7, 8, 9), (11, 13, 16, 17, 19, 32, 35, 67)], [1, 4, 45, 20])[
-                0
-            ]
-        )
+        value = random.choice(random.choices(list(_LENGTHS), list(_LENGTHS.values()))[0])
         value = value if value <= most else random.randint(2, max(min(most, 9), 2))
         old = [name for name, size in self._sizes.items() if size <= most]
         if random.random() < 0.12 or len(self._sizes) == 6:
@@ -198,9 +198,9 @@ class _Writer:
         if indices and random.random() < 0.06:
             extended = self._extended([index.extent for index in indices])
             return extended.at([shifted(index, random.randint(-3, 3)) for index in indices])
-        return self._source([index.extent for index in indices]).at(indices)
+        return self.source([index.extent for index in indices]).at(indices)
 
-    def _source(self, shape):
+    def source(self, shape):
         if self._stages_left > 0 and self.random.random() < 0.75:
             return self.random.choice(self._stage(shape, self.random.choice([0] * 8 + [-1, -2, 3])))
         return self.input(shape)
@@ -228,9 +228,9 @@ class _Writer:
         reach = [random.choice([0, 1, 2, 2]) for _ in indices]
         shape, edge = [index.extent for index in indices], random.choice(["larger", "larger", "extended", "guarded"])
         if edge == "larger" or not indices:
-            tensor = self._source([extent + more for extent, more in zip(shape, reach, strict=True)])
+            tensor = self.source([extent + more for extent, more in zip(shape, reach, strict=True)])
         else:
-            tensor = self._extended(shape) if edge == "extended" else self._source(shape)
+            tensor = self._extended(shape) if edge == "extended" else self.source(shape)
         total = None
         for tap in range(random.choice([2, 2, 3])):
             offsets = [[0, more, random.randint(0, more)][tap] - (edge != "larger") for more in reach]
@@ -254,7 +254,7 @@ class _Writer:
             text = f"clamp({found}, 0, {extent + -1})" if form == "clamped" else f"i32({found}) % {extent}"
         indices[place] = Index(text, extent)
         shape = [index.extent for index in indices]
-        value = terms.number((self._source(shape) if random.random() < 0.5 else self.input(shape)).at(indices))
+        value = terms.number((self.source(shape) if random.random() < 0.5 else self.input(shape)).at(indices))
         if form in ("guarded", "masked"):
             guard = f"0 <= {found} < {extent}" if form == "guarded" else self.condition(scope)
             return terms.choice(guard, value, Term("2", "int"))

@@ -1,23 +1,20 @@
 """Random reductions. `writer` is the operator being written, and `scope` holds the indices of the loops around."""
 
 from tests.fuzz import terms
-from tests.fuzz.indices import Extent, Index, grouped, points, shifted
+from tests.fuzz.indices import Extent, Index, distorted, grouped, points, shifted
 from tests.fuzz.terms import Term
 
+_WEIGHTS = {"sum": 7, "product": 3, "dot": 2, "reduce": 2}
+_WEIGHTS |= dict.fromkeys(["max", "min", "prod", "any", "all", "argmax", "argmin"], 1)
 _CUSTOM = {
-    "any": (("a + b", "0"), ("max(a, b)", "-inf"), ("min(a, b)", "inf"), ("a if a > b else b", "-inf")),
-    "int": (("a ^ b", "0"), ("a | b", "0"), ("a + b + a * b", "0"), ("a + b + 1", "-1")),
+    "any": (("a + b", "0"), ("max(a, b)", "-inf"), ("min(a, b)", "inf")),
+    "int": (("a if a > b else b", "-inf"), ("a ^ b", "0"), ("a | b", "0"), ("a + b + a * b", "0"), ("a + b + 1", "-1")),
 }
 
 
 def single(writer, scope):
     random = writer.random
-    name = random.choice(
-        ["sum"] * 7
-        + ["product", "dot", "max", "min", "prod", "any", "all", "argmax", "argmin"]
-        + ["reduce"] * 2
-        + ["product", "dot"]
-    )
+    (name,) = random.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
     if name == "dot":
         return _integer_dot(writer, scope)
     inner, clauses = _clauses(writer, scope, 1 if name.startswith("arg") else random.choice([1, 1, 1, 2, 2, 3]))
@@ -34,8 +31,7 @@ def single(writer, scope):
         )
     if name != "reduce":
         return Term(f"{name}({term} {clauses})", "int" if name.startswith("arg") else term.kind)
-    # The last of the general ones is a maximum only where there is no NaN.
-    combine, identity = random.choice(_CUSTOM["any"] + _CUSTOM["int"] if term.kind == "int" else _CUSTOM["any"][:3])
+    combine, identity = random.choice(_CUSTOM["any"] + _CUSTOM["int"] if term.kind == "int" else _CUSTOM["any"])
     dtype = random.choice(["i32", "i64"] if term.kind == "int" else ["f32", "f64"])
     init = random.choice(["", ", init=3", None])
     init = f", init={dtype}({writer.read(scope)})" if init is None else init
@@ -71,8 +67,14 @@ def _integer_dot(writer, scope):
     reads = []
     for dtype, outer in zip(dtypes, random.sample([scope[:-1], scope[-1:]], 2), strict=True):
         indices = [*outer, loop] if random.random() < 0.7 else [loop, *outer]
-        reads.append(writer.input([index.extent for index in indices], dtype).at(indices))
-    return Term(f"sum(i32({reads[0]}) * i32({reads[1]}) for {loop} in range({loop.extent}))", "int")
+        indices = [distorted(random, index) for index in indices]
+        shape = [index.extent for index in indices]
+        is_input = random.random() < 0.7
+        reads.append(
+            writer.input(shape, dtype).at(indices) if is_input else f"{dtype}({writer.source(shape).at(indices)})"
+        )
+    condition = f" if {writer.condition([*scope, loop])}" if random.random() < 0.15 else ""
+    return Term(f"sum(i32({reads[0]}) * i32({reads[1]}) for {loop} in range({loop.extent}){condition})", "int")
 
 
 def _variable(scope):

@@ -29,33 +29,31 @@ _WEIGHTS = {
     moves.reckless: 1,
 }
 _GPU_WEIGHTS = {
-    moves.parallel: 1,
+    moves.parallel: 3,
     moves.vectorize: 3,
     moves.launch: 2,
     moves.bind: 5,
-    moves.share: 9,
+    moves.share: 14,
     moves.reduce_across_threads: 12,
 }
-_CHANCE_TO_KEEP_A_REFUSED_MOVE = 0.015
+_CHANCE_TO_KEEP_A_REFUSED_MOVE = 0.01
 
 
 @deep_recursion()
 def random_schedule(random, pipeline, gpu):
     draft = Draft(pipeline, random, gpu)
     weights = _WEIGHTS | _GPU_WEIGHTS if gpu else _WEIGHTS
-    # Leaving out some moves lets the others meet more often.
-    weights = {move: weight for move, weight in weights.items() if random.random() < 0.75 or move is moves.compute_at}
+    # A few favourites, so that rare moves meet too.
+    weights = weights | dict.fromkeys(random.sample(list(weights), 3), 20) | {moves.reckless: 1}
     opening = [(moves.launch, stage.name) for stage in pipeline.stages if gpu and stage.results]
     opening += [(moves.tensorize, stage.name) for stage in pipeline.stages if random.random() < 0.7]
-    length = random.randint(3, 14) + 4 * gpu
+    length = random.randint(3, 14) + 6 * gpu
     for _ in range(60 if pipeline.stages else 0):
         if opening:
             move, stage = opening.pop()
         else:
-            move, stage = (
-                random.choices(list(weights), list(weights.values()))[0],
-                random.choice(list(draft.schedule.plans)),
-            )
+            (move,) = random.choices(list(weights), list(weights.values()))
+            stage = random.choice(draft.latest_stages() if random.random() < 0.4 else list(draft.schedule.plans))
         if not _attempt(draft, move, stage) or len(draft.lines) >= length:
             break
     return "".join(f"{line}\n" for line in draft.lines)
