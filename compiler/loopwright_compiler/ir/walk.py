@@ -45,9 +45,11 @@ def rewriter(rule: Callable[[Expr], Expr], wanted: Callable[[Expr], object] = la
     def rewrite(expr: Expr) -> Expr:
         result = done.get(expr)
         if result is None:
-            result = done[expr] = (
-                rule(with_children(expr, [rewrite(child) for child in expr.children])) if wanted(expr) else expr
-            )
+            if not wanted(expr):
+                return expr
+            result = with_children(expr, [rewrite(child) for child in expr.children])
+            # A node may collapse into one of its children, which has had its turn.
+            result = done[expr] = rule(result) if type(result) is type(expr) else result
         return result
 
     return rewrite

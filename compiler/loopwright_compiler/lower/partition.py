@@ -117,7 +117,9 @@ def _wishes(statement: Stmt, facts: Facts, innermost: Var) -> list[_Wish]:
     wishes = [wish for child in children(statement) for wish in _wishes(child, inner, innermost)]
     match statement:
         case Store():
-            return _split(_border_conditions(expressions(statement), innermost), fills_tile=False)
+            in_scope = frozenset[Var]().union(*[expr.variables for expr in expressions(statement)])
+            conditions = _border_conditions(expressions(statement), innermost)
+            return [wish for wish in _split(conditions, fills_tile=False) if wish.condition.variables <= in_scope]
         case If(condition, _, otherwise) if is_nothing(otherwise):
             return wishes + _split([condition], fills_tile=True)
         case Lanes(variable, _, stop) | For(variable, _, stop, _, "unrolled"):

@@ -65,25 +65,21 @@ class Realizer:
 
     def _at_root(self, roots: list[Plan], place: Place) -> Stmt:
         body: Stmt = NOTHING
-        produced = [self._launch(plan, place) for plan in roots]
-        for plan, statement in reversed(list(zip(roots, produced, strict=True))):
-            inner = [member for member in self._sites.members(plan)[:-1] if member in self._sites.allocated[ROOT]]
-            body = self._allocate(
-                [] if plan.precomputed_at else [plan], block([self._allocate(inner, statement), body])
-            )
+        for plan, statement in reversed([(plan, self._launch(plan, place)) for plan in roots]):
+            body = self._allocate([] if plan.precomputed_at else [plan], block([statement, body]))
         return body
 
     def _launch(self, plan: Plan, place: Place) -> Stmt:
+        hoisted = [member for member in self._sites.members(plan)[:-1] if member in self._sites.allocated[ROOT]]
         if plan.name not in self._threads.launches:
-            return self._produce(plan, place)
+            return self._allocate(hoisted, self._produce(plan, place))
         # Loops ask for the extents of their indices as they are built, and need to know the outcome.
         self._extents = dict.fromkeys((*BLOCK_INDICES, *THREAD_INDICES), ONE)
         while True:
-            before, body = dict(self._extents), self._produce(plan, place)
+            before, body = dict(self._extents), self._allocate(hoisted, self._produce(plan, place))
             if before == self._extents:
-                return Launch(
-                    tuple(map(before.__getitem__, BLOCK_INDICES)), tuple(map(before.__getitem__, THREAD_INDICES)), body
-                )
+                grid, threads = [tuple([before[index] for index in kind]) for kind in (BLOCK_INDICES, THREAD_INDICES)]
+                return Launch(grid, threads, body)
 
     def hardware_index(self, mark: Mark, extent: Expr) -> tuple[Expr, Expr]:
         if mark.index is not None:

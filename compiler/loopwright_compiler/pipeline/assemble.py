@@ -64,7 +64,7 @@ def _stages(operator: tree.Operator, translator: Translator) -> list[Stage]:
         own = own_reduction(source)
         stage = translator.stage(source, own)
         inner = {variable: names[origin] for variable, origin in translator.origins.items() if origin is not own}
-        stages += extract_reductions(stage, inner, translator.is_from_data, translator.numbering)
+        stages += extract_reductions(stage, inner, translator.data_bound, translator.numbering)
     return stages
 
 

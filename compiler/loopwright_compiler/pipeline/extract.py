@@ -1,6 +1,6 @@
 """Gives each reduction inside a larger expression a stage of its own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bounds import solve
@@ -11,9 +11,12 @@ from loopwright_compiler.pipeline.stage import FIRST_STAGE_ID, Numbering, Stage
 
 
 def extract_reductions(
-    stage: Stage, names: Mapping[Var, str], is_from_data: Callable[[Expr], bool], numbering: Numbering
+    stage: Stage, names: Mapping[Var, str], data_bound: set[Var], numbering: Numbering
 ) -> list[Stage]:
-    """The new stages, then what is left of `stage`. `names` knows each reduction by its first variable."""
+    """The new stages, then what is left of `stage`. `names` knows each reduction by its first variable.
+
+    The new stages' variables join `data_bound` where the old ones were in it.
+    """
     contexts: dict[Var, list[Context]] = {}
     for node, context in occurrences(stage, lambda expr: expr.from_data) if names else ():
         if isinstance(node, Fold):
@@ -27,10 +30,12 @@ def extract_reductions(
             in_scope = (*stage.axes, *[variable for variable, _ in contexts[key][0].loops])
             used = tuple([variable for variable in in_scope if variable in node.variables])
             # A loop that is bounded by data gives no region to compute the new stage over.
-            if any(map(is_from_data, used)):
+            if not data_bound.isdisjoint(used):
                 return node
             reduction = _guarded(node.reduction, _common_conditions(contexts[key], used))
             extracted[key] = _stage(names[key], reduction, used, numbering), used
+            renamed = zip(reduction.variables, extracted[key][0].reduction_variables, strict=True)
+            data_bound.update([new for old, new in renamed if old in data_bound])
         new, used = extracted[key]
         return Load(new.buffers[node.item], used)
 

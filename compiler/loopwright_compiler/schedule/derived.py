@@ -181,7 +181,7 @@ def _factored(
     extents = dict(zip(reduction.variables, reduction.extents, strict=True))
     relations = [relation for relation in plan.relations if relation.products[0] in plan.reducing]
     unfolding = Unfolding({}, extents, relations, whole.facts)
-    require_safe_order(plan, unfolding, (loop, *others), schedule.at, spatial=loop)
+    require_safe_order(plan, unfolding, (loop, *others), schedule.at, any_order=True)
     extent = unfolding.invariant(loop, schedule.at)
     longest = highest(extent, whole)
     if longest is None or longest.from_data:

@@ -21,9 +21,12 @@ def keeps_order(variables: Sequence[Var], relations: Sequence[Relation], loops: 
 
 
 def require_safe_order(
-    plan: Plan, unfolding: Unfolding, loops: Sequence[Var], at: Position | None, spatial: Var | None = None
+    plan: Plan, unfolding: Unfolding, loops: Sequence[Var], at: Position | None, *, any_order: bool = False
 ) -> None:
-    """A bound that reads a tensor is proved safe only where the loops before it in the text have a step to take."""
+    """A bound that reads a tensor is proved safe only where the loops before it in the text have a step to take.
+
+    With `any_order`, the bound is about to be used outside all the reduction's loops.
+    """
     variables = plan.stage.reduction_variables
     for place, loop in enumerate(loops):
         if loop not in plan.reducing or not unfolding.extents[loop].buffers:
@@ -33,7 +36,7 @@ def require_safe_order(
             for n, root in enumerate(variables)
             if root in unfolding.made_from[loop] and unfolding.extents[root].buffers
         ]
-        for other in loops if spatial else loops[place:]:
+        for other in loops if any_order else loops[place:]:
             earlier = [root for root in variables[: max(reading, default=0)] if root in unfolding.made_from[other]]
             if earlier:
                 raise refusal(
