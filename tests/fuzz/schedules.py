@@ -47,10 +47,14 @@ def random_schedule(random, pipeline, gpu):
     weights = weights | dict.fromkeys(random.sample(list(weights), 3), 20) | {moves.reckless: 1}
     opening = [(moves.launch, stage.name) for stage in pipeline.stages if gpu and stage.results]
     opening += [(moves.tensorize, stage.name) for stage in pipeline.stages if random.random() < 0.7]
+    # Later on, few stages are still plain enough to be inlined.
+    opening += [(moves.inline, stage.name) for stage in pipeline.stages if not stage.results and random.random() < 0.08]
     length = random.randint(3, 14) + 6 * gpu
     for _ in range(60 if pipeline.stages else 0):
         if opening:
             move, stage = opening.pop()
+            if stage in draft.schedule.inlined:
+                continue
         else:
             (move,) = random.choices(list(weights), list(weights.values()))
             stage = random.choice(draft.latest_stages() if random.random() < 0.4 else list(draft.schedule.plans))
