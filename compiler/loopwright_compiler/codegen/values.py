@@ -377,7 +377,7 @@ class Values:
         function, storage, lanes = self.function, self.storage[buffer], self.vector
         value = self.widened(value, lanes.width if lanes else 0)
         mask = lanes.mask if lanes else Mask(())
-        if lanes and storage.in_registers:
+        if lanes and storage.in_registers and any(map(self.varies, indices)):
             if not lanes.is_counted:
                 value = function.select(mask.value(function), value, self.of(Load(buffer, indices)))
             mask = Mask((True,) * lanes.width)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.build import linear_parts, maximum, minimum
+from loopwright_compiler.ir.build import cofactor, linear_parts, maximum, minimum
 from loopwright_compiler.ir.expr import ZERO, Const, Expr, Op, Sum, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.simplify import simplify
@@ -246,6 +246,12 @@ class _Elimination:
             atom, coefficient = extremes[-1]
             join = _tightest if (build.is_op(atom, "min") == (coefficient > 0)) == upward else _loosest
             return join([self.bound(expr + (case - atom) * coefficient, upward) for case in atom.children], upward)
+        if len(varying) > 1 and self._span is not None and (slope := self._slope(varying)) is not None:
+            # In `x * N - x` the terms pull apart, though the whole moves one way.
+            rest = expr - build.linear(varying)
+            if self._is_natural(slope) or self._is_natural(-slope):
+                return rest + slope * (self._span.last if upward == self._is_natural(slope) else self._span.first)
+            return _loosest([rest + slope * self._span.first, rest + slope * self._span.last], upward)
         parts: list[tuple[Expr, int]] = []
         for atom, coefficient in expr.terms:
             bound = self.bound(atom, upward == (coefficient > 0))
@@ -253,6 +259,17 @@ class _Elimination:
                 return None
             parts.append((bound, coefficient))
         return build.linear(parts, expr.constant)
+
+    def _slope(self, terms: list[tuple[Expr, int]]) -> Expr | None:
+        """What the variable is multiplied by in these terms, if it is a plain factor of each."""
+        assert self._variable is not None
+        cofactors = [(cofactor(atom, self._variable), coefficient) for atom, coefficient in terms]
+        fixed = [
+            (factor, coefficient)
+            for factor, coefficient in cofactors
+            if factor is not None and not self._varies(factor)
+        ]
+        return build.linear(fixed) if len(fixed) == len(terms) else None
 
     def _product(self, factors: tuple[Expr, ...], upward: bool) -> Expr | None:
         if all(self._is_natural(factor) for factor in factors):

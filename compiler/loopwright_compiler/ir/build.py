@@ -221,6 +221,15 @@ def _monomial(left: Expr, right: Expr) -> Expr:
     return Op("mul", tuple(sorted(factors, key=lambda factor: factor.order)), INDEX)
 
 
+def cofactor(atom: Expr, factor: Expr) -> Expr | None:
+    """The other factors of `atom`, if `factor` is one."""
+    factors = list(atom.children) if is_op(atom, "mul") else [atom]
+    if factor not in factors:
+        return None
+    factors.remove(factor)
+    return product(factors)
+
+
 def split_multiples(expr: Expr, divisor: int) -> tuple[Expr, Expr]:
     """`whole` and `rest` such that `expr` is `whole * divisor + rest`."""
     terms, offset = linear_parts(expr)

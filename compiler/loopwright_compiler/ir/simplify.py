@@ -91,18 +91,10 @@ def _quotient(dividend: Expr, divisor: Expr, facts: Facts) -> Expr | None:
             return Const(lowest // divisor.value)
         return None
     terms = build.linear_parts(dividend)[0]
-    multiples = [(cofactor, c) for atom, c in terms if (cofactor := _cofactor(atom, divisor)) is not None]
+    multiples = [(other, c) for atom, c in terms if (other := build.cofactor(atom, divisor)) is not None]
     whole = build.linear(multiples) if multiples else ZERO
     for quotient in (whole, whole - 1) if multiples else (whole,):
         rest = dividend - quotient * divisor
         if facts.lower(rest) >= 0 and facts.at_most(rest + 1, divisor):
             return quotient
     return None
-
-
-def _cofactor(atom: Expr, factor: Expr) -> Expr | None:
-    factors = list(atom.children) if build.is_op(atom, "mul") else [atom]
-    if factor not in factors:
-        return None
-    factors.remove(factor)
-    return build.product(factors)

@@ -193,7 +193,12 @@ class Reducing:
         start = whole(_store(accumulators, reducer.identity), spanned)
         if saved:
             start = when(saved[1], start, self._each_point(inner, frontier, _store(accumulators, _loaded(saved[0]))))
-        steps = [start, self._wrap(2, frontier, lambda _: self._update(accumulators))]
+        updating, loops = frontier, inner
+        if self._across:
+            # Threads merge whole tiles, so here too no lane may be left holding anything but the identity.
+            updating = replace(frontier, guards=tuple([Guard(guard.condition, True) for guard in frontier.guards]))
+            loops = [replace(loop, stop=Const(loop.width)) if loop.kind == "lanes" else loop for loop in inner]
+        steps = [start, self._wrap(2, updating, lambda _: self._update(accumulators), loops)]
         if spanned and spanned[-1].reduces:
             steps.append(whole(self._merge_lanes(buffers, tile[:-1], spanned[-1].variable, lengths[-1]), spanned[:-1]))
             tile, spanned = (*tile[:-1], ZERO), spanned[:-1]
