@@ -29,6 +29,7 @@ __all__ = [
     "OperatorError",
     "ScheduleError",
     "ServiceError",
+    "SimulationError",
     "TargetError",
     "TuneResult",
     "TuningError",
@@ -42,6 +43,7 @@ __all__ = [
 # Each name is imported at its first use: a process that only loads kernels never pays for the compiler or the tuner.
 _HOMES = {
     "Kernel": "loopwright_runtime.kernel",
+    "SimulationError": "loopwright_compiler.simulator.errors",
     "TuneResult": "loopwright._tuning",
     "build": "loopwright._building",
     "load": "loopwright._loading",
@@ -53,6 +55,7 @@ if TYPE_CHECKING:
     from loopwright._building import build, lower
     from loopwright._loading import load
     from loopwright._tuning import TuneResult, tune
+    from loopwright_compiler.simulator.errors import SimulationError
     from loopwright_runtime.kernel import Kernel
 else:
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
+from loopwright._targets import Destination
 from loopwright_compiler import Problem, compile_kernel, lower_to_text, specialize
 from loopwright_compiler.language import parse_operator
-from loopwright_runtime.host import resolve_target
+from loopwright_compiler.simulator import simulate
 from loopwright_runtime.kernel import Kernel
-from loopwright_runtime.target import Target
-from loopwright_tuner import default_schedule
 
 
 def build(
@@ -22,9 +21,13 @@ def build(
     """Compile an operator. With no schedule it gets a fast default; the empty schedule gives plain loops.
 
     Sizes left out of `sizes` are settled at each call. `constant` names the inputs that `Kernel.bind` may repack.
+    The target "sim" gives a slow kernel that checks every access, and runs GPU schedules too.
     """
-    problem, machine = pose(source, sizes, constant), resolve_target(target, threads)
-    return Kernel(compile_kernel(problem, _or_default(schedule, problem, machine), machine))
+    problem, destination = pose(source, sizes, constant), Destination.named(target, threads)
+    if destination.is_simulator:
+        return simulate(problem, destination.schedule(problem, schedule), destination.cpu.threads)
+    cpu = destination.for_code()
+    return Kernel(compile_kernel(problem, destination.schedule(problem, schedule), cpu))
 
 
 def lower(
@@ -37,8 +40,8 @@ def lower(
     threads: int | None = None,
 ) -> str:
     """The loop nest that `build` would compile, as text for people to read."""
-    problem, machine = pose(source, sizes, constant), resolve_target(target, threads)
-    return lower_to_text(problem, _or_default(schedule, problem, machine), machine)
+    problem, destination = pose(source, sizes, constant), Destination.named(target, threads)
+    return lower_to_text(problem, destination.schedule(problem, schedule), destination.machine)
 
 
 def pose(source: str, sizes: Mapping[str, int] | None, constant: Iterable[str] | None) -> Problem:
@@ -46,7 +49,3 @@ def pose(source: str, sizes: Mapping[str, int] | None, constant: Iterable[str] |
         raise TypeError(f"sizes must map names to numbers, such as {{'M': 128}}, not be a {type(sizes).__name__}")
     names = [constant] if isinstance(constant, str) else list(constant or ())
     return specialize(parse_operator(source), sizes or {}, names)
-
-
-def _or_default(schedule: str | None, problem: Problem, target: Target) -> str:
-    return default_schedule(problem, target) if schedule is None else schedule

@@ -8,7 +8,7 @@ from typing import Any
 
 from loopwright._budget import budget_seconds
 from loopwright._building import pose
-from loopwright_runtime.host import tuning_target
+from loopwright._targets import target_to_tune
 from loopwright_runtime.kernel import Kernel
 
 
@@ -48,7 +48,7 @@ def tune(
     Candidates are checked and timed on random inputs. `ranges` gives the lowest and highest value of some, and `inputs`
     (arrays by name, or the path of an `.npz` file) gives others whole. Ctrl-C returns the best so far.
     """
-    problem, machine, seconds = pose(source, sizes, constant), tuning_target(target, threads), budget_seconds(budget)
+    problem, machine, seconds = pose(source, sizes, constant), target_to_tune(target, threads), budget_seconds(budget)
     problem.require_all_sizes()
 
     # These take a second to import, and a mistake in the request should not wait for that.

@@ -5,7 +5,7 @@ from loopwright_compiler.codegen.entry import emit_module
 from loopwright_compiler.depth import deep_recursion
 from loopwright_compiler.ir.printer import show_nest
 from loopwright_compiler.ir.stmt import is_nothing
-from loopwright_compiler.lower.passes import OUTLINE, lower
+from loopwright_compiler.lower.passes import OUTLINE, PASSES, lower
 from loopwright_compiler.lower.program import Machine, Program
 from loopwright_compiler.manifest import describe
 from loopwright_compiler.problem import Problem
@@ -14,8 +14,8 @@ from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.target import Target
 
 
-def machine_of(target: Target) -> Machine:
-    return Machine(target.isa.name, target.isa.vector_bytes)
+def machine_of(target: Target | Machine) -> Machine:
+    return target if isinstance(target, Machine) else Machine(target.isa.name, target.isa.vector_bytes)
 
 
 def _program(problem: Problem, schedule: str, target: Target) -> Program:
@@ -34,12 +34,13 @@ def compile_kernel(problem: Problem, schedule: str, target: Target) -> Artifact:
 
 
 @deep_recursion()
-def lower_to_text(problem: Problem, schedule: str, target: Target) -> str:
-    """The loop nest, before its loops are partitioned and unrolled."""
-    program = lower(apply_schedule(problem.pipeline, schedule), machine_of(target), OUTLINE)
+def lower_to_text(problem: Problem, schedule: str, target: Target | Machine, *, final: bool = False) -> str:
+    """The loop nest. Unless it is `final`, its loops are not yet partitioned and unrolled, and it has no barriers."""
+    program = lower(apply_schedule(problem.pipeline, schedule), machine_of(target), PASSES if final else OUTLINE)
+    run = show_nest(program.run.body)
     if is_nothing(program.prepare.body):
-        return show_nest(program.run.body)
-    return f"# Once, when the constants are bound:\n{show_nest(program.prepare.body)}# At each call:\n{show_nest(program.run.body)}"
+        return run
+    return f"# Once, when the constants are bound:\n{show_nest(program.prepare.body)}# At each call:\n{run}"
 
 
 @deep_recursion()

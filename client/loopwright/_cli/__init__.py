@@ -22,6 +22,23 @@ TargetName = Annotated[str, Option(metavar="NAME", help="cpu, or an instruction 
 Threads = Annotated[
     int | None, Option(metavar="N", help="The most threads for a kernel.  [default: all that this process may use]")
 ]
+AnyTargetName = Annotated[
+    str, Option(metavar="NAME", help="cpu, an instruction set such as cpu:x86-64-v3, sim, cuda or cuda:sm_90.")
+]
+OperatorFile = Annotated[Path, Argument(metavar="FILE.op", help="The operator.", readable=False)]
+ScheduleFile = Annotated[
+    Path | None, Option(metavar="FILE", help="The schedule.  [default: the target's default schedule]", readable=False)
+]
+KernelFile = Annotated[
+    Path | None, Option(metavar="FILE.lwk", help="Where to save the kernel.  [default: FILE.lwk, here]", readable=False)
+]
+Sizes = Annotated[
+    list[str] | None, Option(metavar="NAME=N", help="A size. Repeat it, or list several: --size M=128 N=64.")
+]
+Constants = Annotated[
+    list[str] | None, Option(metavar="INPUT", help="An input that stays the same between calls. Repeatable.")
+]
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON document.")]
 
 
 def main() -> None:
@@ -46,19 +63,12 @@ def _options(
 @app.command(context_settings={"allow_extra_args": True})
 def tune(
     context: typer.Context,
-    file: Annotated[Path, Argument(metavar="FILE.op", help="The operator.", readable=False)],
-    size: Annotated[
-        list[str] | None, Option(metavar="NAME=N", help="A size. Repeat it, or list several: --size M=128 N=64.")
-    ] = None,
+    file: OperatorFile,
+    size: Sizes = None,
     target: TargetName = "cpu",
     budget: Annotated[str, Option(metavar="TIME", help="How long to search: 30, 30s, 2m or 1h.")] = "30s",
-    constant: Annotated[
-        list[str] | None, Option(metavar="INPUT", help="An input that stays the same between calls. Repeatable.")
-    ] = None,
-    out: Annotated[
-        Path | None,
-        Option(metavar="FILE.lwk", help="Where to save the kernel.  [default: FILE.lwk, here]", readable=False),
-    ] = None,
+    constant: Constants = None,
+    out: KernelFile = None,
     threads: Threads = None,
     ranges: Annotated[
         list[str] | None,
@@ -67,7 +77,7 @@ def tune(
     inputs: Annotated[
         Path | None, Option(metavar="FILE.npz", help="Sample inputs to check and time on.", readable=False)
     ] = None,
-    json: Annotated[bool, Option("--json", help="Print the result as one JSON document.")] = False,
+    json: Json = False,
 ) -> None:
     """Tune an operator on this machine, with no server.
 
@@ -76,21 +86,82 @@ def tune(
     with reporting_failures(file, as_json=json):
         from loopwright._cli import options, tuning
 
-        # A flag takes one word, so the rest of `--size M=1 N=2` or `--constant W Bias` is left over.
-        more_constants = [word for word in context.args if constant and "=" not in word]
-        more_sizes = [word for word in context.args if word not in more_constants]
+        sizes, constants = options.sizes_and_constants(size, constant, context.args)
         request = tuning.Request(
             file=file,
-            sizes=options.sizes([*(size or ()), *more_sizes]),
+            sizes=sizes,
             target=target,
             threads=threads,
             budget_seconds=options.budget(budget),
-            constant=options.names([*(constant or ()), *more_constants]),
+            constant=constants,
             ranges=options.ranges(ranges or ()),
             inputs=inputs,
             out=out or Path(f"{file.stem}.lwk"),
         )
         tuning.run(request, as_json=json)
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def check(
+    context: typer.Context,
+    file: OperatorFile,
+    size: Sizes = None,
+    constant: Constants = None,
+    schedule: Annotated[Path | None, Option(metavar="FILE", help="A schedule to check too.", readable=False)] = None,
+    target: AnyTargetName = "cpu",
+    json: Json = False,
+) -> None:
+    """Check an operator, and list its stages and loops."""
+    with reporting_failures(file, schedule, as_json=json):
+        from loopwright._cli import checking, subject
+
+        checking.run(subject.read(file, schedule, size, constant, context.args, target), as_json=json)
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def lower(
+    context: typer.Context,
+    file: OperatorFile,
+    size: Sizes = None,
+    constant: Constants = None,
+    schedule: ScheduleFile = None,
+    target: AnyTargetName = "cpu",
+    threads: Threads = None,
+    final: Annotated[bool, Option("--final", help="Print the nest after partitioning and unrolling.")] = False,
+    llvm: Annotated[bool, Option("--llvm", help="Print the LLVM IR.")] = False,
+    asm: Annotated[bool, Option("--asm", help="Print the assembly.")] = False,
+    ptx: Annotated[bool, Option("--ptx", help="Print the PTX. This needs the GPU back end, yet to come.")] = False,
+    json: Json = False,
+) -> None:
+    """Print the loop nest that a schedule gives."""
+    with reporting_failures(file, schedule, as_json=json):
+        from loopwright._cli import compiling, subject
+
+        form = compiling.form(final=final, llvm=llvm, asm=asm, ptx=ptx)
+        compiling.lower(subject.read(file, schedule, size, constant, context.args, target, threads), form, as_json=json)
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def build(
+    context: typer.Context,
+    file: OperatorFile,
+    size: Sizes = None,
+    constant: Constants = None,
+    schedule: ScheduleFile = None,
+    target: TargetName = "cpu",
+    threads: Threads = None,
+    out: KernelFile = None,
+    json: Json = False,
+) -> None:
+    """Compile an operator with one schedule, and save the kernel.
+
+    Sizes that are left out are settled at each call.
+    """
+    with reporting_failures(file, schedule, as_json=json):
+        from loopwright._cli import compiling, subject
+
+        wanted = subject.read(file, schedule, size, constant, context.args, target, threads)
+        compiling.build(wanted, out or Path(f"{file.stem}.lwk"), as_json=json)
 
 
 @app.command()

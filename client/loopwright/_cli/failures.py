@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Final, NoReturn
 
-from loopwright_runtime.errors import Error, SourceError, TargetError
+from loopwright_runtime.errors import Error, ScheduleError, SourceError, TargetError
 
 FAILED: Final = 1
 BAD_INPUT: Final = 2
 INTERRUPTED: Final = 130
+
+DEFAULT_SCHEDULE: Final = "<default schedule>"
 
 
 class UsageError(Error):
@@ -19,8 +21,10 @@ class UsageError(Error):
 
 
 @contextmanager
-def reporting_failures(file: Path | None = None, *, as_json: bool = False) -> Iterator[None]:
-    """`file` is the text that a `SourceError` speaks of."""
+def reporting_failures(
+    operator: Path | None = None, schedule: Path | None = None, *, as_json: bool = False
+) -> Iterator[None]:
+    """`operator` and `schedule` are the files that a `SourceError` may speak of."""
 
     def fail(code: int, cause: str, where: str = "loopwright", **details: object) -> NoReturn:
         print(printable(f"{where}: error: {cause}"), file=sys.stderr)
@@ -31,7 +35,8 @@ def reporting_failures(file: Path | None = None, *, as_json: bool = False) -> It
     try:
         yield
     except SourceError as error:
-        where = ":".join(str(part) for part in (file, error.line, error.column) if part is not None)
+        file = (schedule or DEFAULT_SCHEDULE) if isinstance(error, ScheduleError) else operator
+        where = location(file, error.line, error.column)
         fail(BAD_INPUT, error.cause, where, file=str(file), line=error.line, column=error.column)
     except (UsageError, TargetError) as error:
         fail(BAD_INPUT, str(error))
@@ -43,6 +48,10 @@ def reporting_failures(file: Path | None = None, *, as_json: bool = False) -> It
         fail(FAILED, f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except KeyboardInterrupt:
         fail(INTERRUPTED, "interrupted")
+
+
+def location(file: Path | str | None, line: int | None, column: int | None) -> str:
+    return ":".join(str(part) for part in (file, line, column) if part is not None)
 
 
 def printable(text: str) -> str:

@@ -22,6 +22,15 @@ def names(texts: Iterable[str]) -> list[str]:
     return [item.strip() for text in texts for item in text.split(",") if item.strip()]
 
 
+def sizes_and_constants(
+    size: list[str] | None, constant: list[str] | None, leftover: list[str]
+) -> tuple[dict[str, int], list[str]]:
+    """A flag takes one word, so the rest of `--size M=1 N=2` or `--constant W Bias` is left over."""
+    more_constants = [word for word in leftover if constant and "=" not in word]
+    more_sizes = [word for word in leftover if word not in more_constants]
+    return sizes([*(size or ()), *more_sizes]), names([*(constant or ()), *more_constants])
+
+
 def sizes(texts: Iterable[str]) -> dict[str, int]:
     return _assignments(texts, int, "size", "NAME=N with a whole number, such as --size M=128")
 

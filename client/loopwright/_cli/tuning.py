@@ -1,26 +1,20 @@
 """`loopwright tune`."""
 
 import json
-import os
 import signal
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import Final
 
 from loopwright._building import pose
-from loopwright._cli import summary
+from loopwright._cli import files, summary
 from loopwright._cli.failures import INTERRUPTED, UsageError
 from loopwright._cli.progress import progress_display
+from loopwright._targets import target_to_tune
 from loopwright_compiler import Problem
 from loopwright_runtime.errors import OperatorError, TuningError
-from loopwright_runtime.host import tuning_target
 from loopwright_workers.checking import Hints, load_samples, validate_hints
-
-# Far more than an operator may be, so that the language's own limit is what a user hears of.
-_MOST_CHARACTERS_READ: Final = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,12 +31,12 @@ class Request:
 
 
 def run(request: Request, *, as_json: bool) -> None:
-    source = _read_operator(request.file)
+    source = files.read_text(request.file, OperatorError)
     problem = pose(source, request.sizes, request.constant)
     problem.require_all_sizes()
-    target = tuning_target(request.target, request.threads)
+    target = target_to_tune(request.target, request.threads)
     hints = _read_hints(request, problem)
-    _check_writable(request.out, sources=[path for path in (request.file, request.inputs) if path])
+    files.check_writable(request.out, sources=[path for path in (request.file, request.inputs) if path])
 
     # This takes a second to import, and a mistake in the request should not wait for that.
     from loopwright_workers.jobs.here import tune_here
@@ -75,16 +69,6 @@ def _as_ctrl_c(_: int, frame: FrameType | None) -> None:
     (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
 
 
-def _read_operator(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            return file.read(_MOST_CHARACTERS_READ)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise OperatorError("the file is not UTF-8 text; save it as UTF-8") from None
-
-
 def _read_hints(request: Request, problem: Problem) -> Hints:
     try:
         hints = Hints(request.ranges, load_samples(request.inputs.read_bytes()) if request.inputs else {})
@@ -94,16 +78,3 @@ def _read_hints(request: Request, problem: Problem) -> Hints:
     except TuningError as error:
         raise UsageError(str(error)) from None
     return hints
-
-
-def _check_writable(out: Path, sources: list[Path]) -> None:
-    """Find out now, not when the budget is spent."""
-    try:
-        if out.is_dir():
-            raise UsageError(f"cannot write {out}: it is a folder; name a file, such as {out / 'kernel.lwk'}")
-        if out.exists() and any(out.samefile(source) for source in sources):
-            raise UsageError(f"cannot write {out}: this job reads that file; name another with --out")
-        if out.is_file() or not out.exists():
-            tempfile.TemporaryFile(dir=Path(os.path.realpath(out)).parent).close()
-    except OSError as error:
-        raise UsageError(f"cannot write {out}: {error.strerror}; name another place with --out") from None

@@ -101,4 +101,5 @@ class SizedSimulatedProgram:
 
 
 def _array_at(address: int, buffer: Buffer, count: int) -> Array:
-    return np.frombuffer((ctypes.c_char * (count * buffer.dtype.bytes)).from_address(address), buffer.dtype.numpy)
+    contents = (ctypes.c_char * (count * buffer.dtype.bytes)).from_address(address)
+    return np.frombuffer(memoryview(contents), buffer.dtype.numpy)

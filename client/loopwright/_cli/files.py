@@ -1,0 +1,35 @@
+"""The files that commands read and write."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Final
+
+from loopwright._cli.failures import UsageError
+from loopwright_runtime.errors import SourceError
+
+# Far more than a text may be, so that the language's own limit is what a user hears of.
+_MOST_CHARACTERS_READ: Final = 1 << 20
+
+
+def read_text(path: Path, fault: type[SourceError]) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(_MOST_CHARACTERS_READ)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise fault("the file is not UTF-8 text; save it as UTF-8") from None
+
+
+def check_writable(out: Path, sources: list[Path]) -> None:
+    """Find out now, not when the work is done."""
+    try:
+        if out.is_dir():
+            raise UsageError(f"cannot write {out}: it is a folder; name a file, such as {out / 'kernel.lwk'}")
+        if out.exists() and any(out.samefile(source) for source in sources):
+            raise UsageError(f"cannot write {out}: this job reads that file; name another with --out")
+        if out.is_file() or not out.exists():
+            tempfile.TemporaryFile(dir=Path(os.path.realpath(out)).parent).close()
+    except OSError as error:
+        raise UsageError(f"cannot write {out}: {error.strerror}; name another place with --out") from None
