@@ -82,7 +82,9 @@ class Memory:
         for stray in frame.strays:
             stray.require_none(frame, self.name)
         position = 0 if self.owner is None else frame[self.owner]
-        for index, extent in zip(indices, self.shape, strict=True):
+        if len(indices) != len(self.shape):
+            raise SimulationError(f"{self.name} has {len(self.shape)} dimensions, but is {verb} with {len(indices)}")
+        for index, extent in zip(indices, self.shape):  # noqa: B905 - a keyword makes this hot call much slower
             if np.count_nonzero(index.view(_UNSIGNED) >= extent) if type(index) is ndarray else not 0 <= index < extent:
                 lane = np.argmax((index < 0) | (index >= extent))
                 element = self._element([frame.spread(part)[lane] for part in indices])

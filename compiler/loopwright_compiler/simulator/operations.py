@@ -12,7 +12,7 @@ from loopwright_compiler.ir import numeric
 from loopwright_compiler.ir.expr import Op
 from loopwright_compiler.language.tree import INDEX
 from loopwright_compiler.simulator.frame import Value
-from loopwright_runtime.dtypes import BOOL, DType
+from loopwright_runtime.dtypes import BOOL, F32, DType
 
 _HALF_RANGE: Final = 1 << 63
 
@@ -30,6 +30,12 @@ def scalar(value: Value, dtype: DType) -> Value:
 
 def _extreme(of_ints: Callable[[int, int], int], of_arrays: np.ufunc) -> Callable[[Value, Value], Value]:
     return lambda a, b: of_ints(a, b) if type(a) is int and type(b) is int else of_arrays(a, b)
+
+
+def _multiply_add(a: Value, b: Value, c: Value) -> Value:
+    if type(a) is ndarray or type(b) is ndarray or type(c) is ndarray:
+        return (np.multiply(a, b, dtype=np.float64) + c).astype(np.float32)
+    return np.float32(float(a) * float(b) + float(c))
 
 
 _TESTS: Final[dict[str, Callable[..., Value]]] = {
@@ -64,6 +70,8 @@ _ON_NUMBERS: Final[dict[str, Callable[..., Value]]] = {
 def function_of(node: Op) -> Callable[..., Value]:
     """For any operation but `select` and `fault`."""
     name, dtype = node.name, node.dtype
+    if name == "fma" and dtype is F32:
+        return _multiply_add
     table = _TESTS | _ON_BOOLS if dtype is BOOL else _ON_INDICES if dtype is INDEX else _ON_NUMBERS
     if quick := table.get(name):
         return quick if len(node.children) <= 2 else lambda *operands: reduce(quick, operands)
