@@ -105,6 +105,12 @@ def test_a_stage_compares_the_lowest_index_rightly():
     assert_same(native(source)(at), np.where(at < 5, 1, 2))
 
 
+def test_a_stage_divides_the_lowest_index_rightly():
+    source = "def halve(At: i64[M]) -> i64[M]:\n Half[p] = p // -2 + p % -3\n Y[i] = Half[At[i]]\n return Y"
+    at = np.array([-(2**63), -5, 5, 2**63 - 1])
+    assert_same(native(source)(at), at // -2 + at % -3)
+
+
 def test_an_index_may_come_from_a_scalar_or_a_search():
     source = """def pick(X: i32[N], start: i32) -> i32[3]:
         Best = argmax(X[k] for k in range(N))
