@@ -160,8 +160,10 @@ def _random_case(random, seed):
         return replace(case, gpu=True)
     instruction_sets = runnable_instruction_sets()
     case = replace(case, isa=instruction_sets[int(random.random() * len(instruction_sets))].name)
-    if form < 0.43:
-        return replace(case, symbolic=(), tuner_seed=random.choice([0, seed + 1, seed + 1]))
+    if form < 0.38:
+        return replace(case, tuner_seed=0)
+    if form < 0.45:
+        return replace(case, symbolic=(), tuner_seed=seed + 1)
     return case
 
 

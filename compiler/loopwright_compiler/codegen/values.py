@@ -274,6 +274,8 @@ class Values:
     def _select(self, condition: Expr, then: Expr, otherwise: Expr, lanes: Vector | None) -> Value:
         width = lanes.width if lanes else 0
         test = self.of(condition)
+        if then is otherwise:
+            return self.widened(self.of(then), width)
         if self._is_harmless(then, set()) and self._is_harmless(otherwise, set()):
             return self.function.select(test, *[self.widened(self.of(branch), width) for branch in (then, otherwise)])
         if not test.lanes:

@@ -111,11 +111,7 @@ class Iterations:
 
     def _by_digits(self, expr: Expr, upward: bool, keep_data: bool) -> Expr | None:
         """In `i + 1 - 2 * (i % 2)` the terms move together. Writing `i` as a quotient and a remainder shows how."""
-        atoms = [
-            factor
-            for atom, _ in linear_parts(expr)[0]
-            for factor in (atom.children if build.is_op(atom, "mul") else [atom])
-        ]
+        atoms = build.factors_in(expr)
         for atom in atoms:
             match atom:
                 case Op("floordiv" | "mod", (Var() as whole, base)) if whole in atoms and whole in self._ranges:
@@ -240,18 +236,19 @@ class _Elimination:
 
     def _sum(self, expr: Sum, upward: bool) -> Expr | None:
         varying = [(atom, coefficient) for atom, coefficient in expr.terms if self._varies(atom)]
+        if len(varying) > 1 and (exact := self._factored(expr, varying, upward)) is not None:
+            return exact
         extremes = [term for term in varying if build.is_op(term[0], "min") or build.is_op(term[0], "max")]
         if len(varying) > 1 and 0 < len(extremes) <= 4:
             # In `x + min(4, N - x)` the two ends of x cancel only inside the min.
             atom, coefficient = extremes[-1]
             join = _tightest if (build.is_op(atom, "min") == (coefficient > 0)) == upward else _loosest
             return join([self.bound(expr + (case - atom) * coefficient, upward) for case in atom.children], upward)
-        if len(varying) > 1 and self._span is not None and (slope := self._slope(varying)) is not None:
-            # In `x * N - x` the terms pull apart, though the whole moves one way.
-            rest = expr - build.linear(varying)
-            if self._is_natural(slope) or self._is_natural(-slope):
-                return rest + slope * (self._span.last if upward == self._is_natural(slope) else self._span.first)
-            return _loosest([rest + slope * self._span.first, rest + slope * self._span.last], upward)
+        if len(varying) == 1 or self._variable is None:
+            return self._term_by_term(expr, upward)
+        return _tightest([self._term_by_term(expr, upward), self._without_rounding(expr, varying, upward)], upward)
+
+    def _term_by_term(self, expr: Sum, upward: bool) -> Expr | None:
         parts: list[tuple[Expr, int]] = []
         for atom, coefficient in expr.terms:
             bound = self.bound(atom, upward == (coefficient > 0))
@@ -260,16 +257,30 @@ class _Elimination:
             parts.append((bound, coefficient))
         return build.linear(parts, expr.constant)
 
-    def _slope(self, terms: list[tuple[Expr, int]]) -> Expr | None:
-        """What the variable is multiplied by in these terms, if it is a plain factor of each."""
-        assert self._variable is not None
-        cofactors = [(cofactor(atom, self._variable), coefficient) for atom, coefficient in terms]
-        fixed = [
-            (factor, coefficient)
-            for factor, coefficient in cofactors
-            if factor is not None and not self._varies(factor)
-        ]
-        return build.linear(fixed) if len(fixed) == len(terms) else None
+    def _factored(self, expr: Sum, varying: list[tuple[Expr, int]], upward: bool) -> Expr | None:
+        """In `x * N - x` the terms pull apart, though the whole moves one way."""
+        atom = varying[0][0]
+        moving = next(filter(self._varies, atom.children)) if build.is_op(atom, "mul") else atom
+        cofactors = [(cofactor(other, moving), coefficient) for other, coefficient in varying]
+        fixed = [(factor, c) for factor, c in cofactors if factor is not None and not self._varies(factor)]
+        if len(fixed) < len(varying) or self._variable is None:
+            return None
+        first, last = self.bound(moving, False), self.bound(moving, True)
+        if first is None or last is None:
+            return None
+        slope, rest = build.linear(fixed), expr - build.linear(varying)
+        if self._is_natural(slope) or self._is_natural(-slope):
+            return rest + slope * (last if upward == self._is_natural(slope) else first)
+        return _loosest([rest + slope * first, rest + slope * last], upward)
+
+    def _without_rounding(self, expr: Sum, varying: list[tuple[Expr, int]], upward: bool) -> Expr | None:
+        """In `x + 3 * ((N - x) // 3)`, the last value of a loop with a step, x cancels but for a remainder."""
+        for atom, coefficient in varying:
+            match atom:
+                case Op("floordiv", (dividend, Const(divisor))) if coefficient % divisor == 0:
+                    exact = dividend if upward == (coefficient > 0) else dividend - (divisor - 1)
+                    return self.bound(expr - atom * coefficient + exact * (coefficient // divisor), upward)
+        return None
 
     def _product(self, factors: tuple[Expr, ...], upward: bool) -> Expr | None:
         if all(self._is_natural(factor) for factor in factors):

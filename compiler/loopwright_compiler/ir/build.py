@@ -230,6 +230,11 @@ def cofactor(atom: Expr, factor: Expr) -> Expr | None:
     return product(factors)
 
 
+def factors_in(expr: Expr) -> list[Expr]:
+    """Its atoms, with each product taken apart."""
+    return [part for atom, _ in linear_parts(expr)[0] for part in (atom.children if is_op(atom, "mul") else (atom,))]
+
+
 def split_multiples(expr: Expr, divisor: int) -> tuple[Expr, Expr]:
     """`whole` and `rest` such that `expr` is `whole * divisor + rest`."""
     terms, offset = linear_parts(expr)
@@ -292,8 +297,8 @@ def _extreme(name: str, operands: Iterable[Expr | int]) -> Expr:
     pick = min if name == "min" else max
     offsets: dict[Terms, int] = {}
     for operand in map(index, operands):
-        # Flattening several extremes at once would multiply their operands.
-        nested = sum(is_op(atom, "min") or is_op(atom, "max") for atom, _ in linear_parts(operand)[0])
+        # Flattening one of several extremes would multiply their operands, or part it from a product of itself.
+        nested = sum(is_op(factor, "min") or is_op(factor, "max") for factor in factors_in(operand))
         for case in (operands_of_extreme(operand, name) if nested == 1 else None) or (operand,):
             terms, offset = linear_parts(case)
             offsets[terms] = pick(offsets.get(terms, offset), offset)

@@ -28,6 +28,12 @@ class Facts:
         self._steps = 0
         self.simplified: dict[Expr, Expr] = {}
 
+    def copy(self) -> Facts:
+        """The same facts, without the answers and extensions that they have gathered, which take up memory."""
+        facts = Facts()
+        facts._ceilings = dict(self._ceilings)
+        return facts
+
     def assume(self, *conditions: Expr) -> Facts:
         facts = self
         for condition in conditions:
@@ -58,8 +64,7 @@ class Facts:
         return left is right or self.upper(left - right) <= 0
 
     def _extended(self, condition: Expr) -> Facts:
-        facts = Facts()
-        facts._ceilings = dict(self._ceilings)
+        facts = self.copy()
         for part in conjuncts(condition):
             for expr in facts._nonnegatives(part):
                 terms, offset = linear_parts(expr)

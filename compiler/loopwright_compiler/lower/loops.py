@@ -85,7 +85,7 @@ class StageLoops:
         self._axes = dict(zip(stage.axes, region, strict=True))
         self._reductions = dict(zip(stage.reduction_variables, stage.expressions, strict=False))
         self._relations: list[Relation] = list(plan.relations)
-        self._facts = Iterations(self._axes, facts).facts
+        self._facts = facts
         self._unfolding = self._unfold()
         require_safe_order(plan, self._unfolding, plan.loops, plan.reordered_at)
         leaves = self._leaves(vector_bytes, block_threads)
@@ -114,6 +114,10 @@ class StageLoops:
     def _unfold(self) -> Unfolding:
         return Unfolding(self._axes, self._reductions, self._relations, self._facts)
 
+    def _longest(self, loop: Var) -> float:
+        extent = self._unfolding.extents[loop]
+        return self._unfolding.facts_on(extent).upper(extent)
+
     def _split(self, whole: Var, factor: int, label: str, mark: Mark) -> tuple[Var, Var]:
         outer, inner = Var(-1 - 2 * len(self._relations), whole.label), Var(-2 - 2 * len(self._relations), label)
         self._relations.append(Split(whole, outer, inner, factor, False, mark.at))
@@ -129,7 +133,7 @@ class StageLoops:
             if mark and mark.step == "tensorize":
                 self._check_instruction(loop, mark)
             if mark and (mark.step == "vectorize" or mark.lanes):
-                longest = self._facts.upper(extent)
+                longest = self._longest(loop)
                 width = mark.lanes or native_lanes(plan.stage, vector_bytes)
                 if longest < width:
                     width = min(1 << max(int(longest) - 1, 0).bit_length(), width)
@@ -156,7 +160,7 @@ class StageLoops:
         ):
             cause = f"a later step breaks up the loops of this instruction, or changes what {plan.name} multiplies"
             raise refusal(f"{cause}; tensorize last", mark.at)
-        if self._facts.upper(self._unfolding.extents[loop]) > DOT_TERMS:
+        if self._longest(loop) > DOT_TERMS:
             cause = f"the instruction adds {DOT_TERMS} terms, and {loop.label} may have more steps"
             raise refusal(f"{cause}; split it by {DOT_TERMS}, and use the inner loop", mark.at)
 
@@ -199,7 +203,9 @@ class StageLoops:
         if leaf.mark and leaf.mark.step == "tensorize":
             stop = ONE  # The instruction does the work of all the steps.
         if stop is None:
-            vector = next((mark.at for mark in self.plan.marks.values() if mark.step == "vectorize"), None)
+            vector = next(
+                (mark.at for mark in self.plan.marks.values() if mark.step == "vectorize" or mark.lanes), None
+            )
             raise refusal(
                 f"the length of {self.plan.name}'s loop {leaf.variable.label} is read from a tensor, at a place that"
                 " changes in the loops or vector lanes inside it; keep those loops outside it, and vectorize another",

@@ -25,7 +25,7 @@ class Obligation:
     extent: Expr
 
     def condition(self, facts: Facts) -> Expr:
-        inside = (self.reached.first >= 0) & (self.reached.last < self.extent)
+        inside = build.all_of(build.conjuncts((self.reached.first >= 0) & (self.reached.last < self.extent)))
         return simplify(~self.happens | simplify(inside, facts.assume(self.happens)), facts)
 
 

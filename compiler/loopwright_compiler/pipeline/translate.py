@@ -7,7 +7,20 @@ from dataclasses import dataclass, field
 from typing import Final, assert_never
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Fold, Load, Origin, Reducer, Reduction, Var
+from loopwright_compiler.ir.expr import (
+    FAULT_FLAG,
+    TRUE,
+    ZERO,
+    Buffer,
+    Const,
+    Expr,
+    Fold,
+    Load,
+    Origin,
+    Reducer,
+    Reduction,
+    Var,
+)
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.simplify import proves
 from loopwright_compiler.ir.walk import nodes, substituter
@@ -20,7 +33,8 @@ from loopwright_runtime.errors import OperatorError
 from loopwright_runtime.manifest import Fault
 
 _MOST_EXPANSIONS: Final = 2000
-_ORDERINGS: Final = frozenset({"lt", "le", "gt", "ge"})
+_NEED_EXACTNESS: Final = frozenset({"lt", "le", "gt", "ge", "floordiv", "mod"})
+"""The rules for these take it that indices never overflow, which one from data may."""
 
 
 @dataclass(slots=True)
@@ -113,9 +127,8 @@ class Translator:
                 return self._read(expr, tuple([self._expr(index, scope) for index in expr.indices]))
             case tree.Apply(operation, operands):
                 values = [self._expr(operand, scope) for operand in operands]
-                if operation in _ORDERINGS and any(value.dtype is INDEX and value.from_data for value in values):
-                    # Indices are compared through their difference, which could overflow here.
-                    values = [build.cast(value, I64) for value in values]
+                if operation in _NEED_EXACTNESS and any(value.dtype is INDEX and value.from_data for value in values):
+                    return build.cast(build.apply(operation, *[build.cast(value, I64) for value in values]), expr.dtype)
                 return build.apply(operation, *values)
             case tree.Cast(operand, dtype):
                 return build.cast(self._expr(operand, scope), dtype)
@@ -162,7 +175,11 @@ class Translator:
                     read.position.column,
                 )
             self._expansions[stage, indices] = _Scope(dict(zip(stage.variables, indices, strict=True)), expanded=True)
-        return self._expr(stage.values[item], self._expansions[stage, indices])
+        value = self._expr(stage.values[item], self._expansions[stage, indices])
+        # A read evaluates its indices, and meets their faults, even if the definition has no use for them.
+        for index in [index for index in indices if FAULT_FLAG in index.buffers]:
+            value = build.select(build.apply("within", index, 1), value, value)
+        return value
 
     def _reduction(self, source: tree.Reduction, scope: _Scope) -> tuple[Reduction, tuple[Expr, ...]]:
         """The reduction, and its values as functions of its final state."""

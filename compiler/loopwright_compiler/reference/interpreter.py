@@ -228,14 +228,23 @@ class Interpreter:
             if count.min() < first + len(step):
                 taken, inner = _both(taken, Value(step < count)), inner.narrowed(step < count)
             inner_steps = (len(step), *steps)
-            if loop.condition is not None:
-                [condition] = self.evaluate((loop.condition,), inner)
+            for test in self._conditions_due(reduction, len(steps)):
+                [condition] = self.evaluate((test,), inner)
                 if condition is None:
                     walk.complete, self.stalled = False, True
-                    continue
+                    break
                 _note_faults(walk, Block(inner_steps, inner.rank, taken, (), step), [condition])
                 taken, inner = _both(taken, condition), inner.narrowed(condition.nominal | condition.uncertain)
-            yield from self._blocks(reduction, inner, inner_steps, taken, walk)
+            else:
+                yield from self._blocks(reduction, inner, inner_steps, taken, walk)
+
+    def _conditions_due(self, reduction: tree.Reduction, depth: int) -> list[tree.Expr]:
+        """Only a term or a bound from data needs a condition, so it waits while the next loops may be empty."""
+        loops, is_from_data = reduction.loops, self._structure.is_bounded_by_data
+        if depth + 1 < len(loops) and not is_from_data(loops[depth + 1]):
+            return []
+        first = max([number for number in range(depth + 1) if is_from_data(loops[number])], default=0)
+        return [loop.condition for loop in loops[first : depth + 1] if loop.condition is not None]
 
     def _extent(self, loop: tree.Loop, scope: Scope, outside: Block, walk: _Walk) -> tuple[Array, Array] | None:
         """A loop's first value and number of steps."""

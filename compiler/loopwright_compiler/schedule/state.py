@@ -154,7 +154,9 @@ class Schedule:
 
     @staticmethod
     def plain(pipeline: Pipeline) -> Schedule:
-        return Schedule(pipeline, {stage.name: Plan.plain(stage) for stage in pipeline.stages}, pipeline.next_id)
+        # A job compiles thousands of schedules. What the facts learn from one should go when it does.
+        own = replace(pipeline, facts=pipeline.facts.copy())
+        return Schedule(own, {stage.name: Plan.plain(stage) for stage in pipeline.stages}, pipeline.next_id)
 
     def with_plan(self, plan: Plan) -> Schedule:
         return replace(self, plans={**self.plans, plan.name: plan})

@@ -33,7 +33,8 @@ class Unfolding:
     def __init__(
         self, axes: Mapping[Var, Interval], reductions: Mapping[Var, Expr], relations: Sequence[Relation], facts: Facts
     ) -> None:
-        self._axes, self._reductions, self._relations, self._facts = axes, reductions, relations, facts
+        self._axes, self._reductions, self._relations = axes, reductions, relations
+        self._outside, self._at_a_point = facts, Iterations(axes, facts).facts
         self.extents: dict[Var, Expr] = {axis: span.extent for axis, span in axes.items()} | dict(reductions)
         self.definitions: dict[Var, Expr] = {}
         self.made_from: dict[Var, frozenset[Var]] = {root: frozenset([root]) for root in self.extents}
@@ -60,8 +61,12 @@ class Unfolding:
         variables = [variable for variable in self.extents if variable not in exact]
         return sorted(variables, key=lambda variable: max([rank[r] for r in self.made_from[variable]], default=-1))
 
+    def facts_on(self, extent: Expr) -> Facts:
+        """To assume that the axes have values is to assume that the region is not empty, so that is done sparingly."""
+        return self._outside if extent.variables.isdisjoint(self._axes) else self._at_a_point
+
     def _natural(self, extent: Expr) -> Expr:
-        return simplify(build.maximum(extent, 0), self._facts)
+        return simplify(build.maximum(extent, 0), self.facts_on(extent))
 
     def invariant(self, variable: Var, at: Position) -> Expr:
         """An extent that covers the variable's own, and is the same throughout the reduction."""
@@ -69,7 +74,7 @@ class Unfolding:
         if extent.variables.isdisjoint(self._reductions):
             return extent
         ranges = {other: Interval.of_extent(length) for other, length in self._reductions.items()}
-        bound = highest(extent, Iterations(ranges, self._facts))
+        bound = highest(extent, Iterations(ranges, self._at_a_point))
         if bound is None:
             raise refusal(
                 f"the length of {variable.label} comes from tensor values and changes within the reduction, so this"
@@ -85,8 +90,8 @@ class Unfolding:
             outer, inner = Const(split.factor), step
         else:
             whole, step = self.extents[split.whole], Const(split.factor)
-            outer = simplify(build.ceil_divide(whole, step), self._facts)
-            inner = Const(int(max(min(self._facts.upper(whole), split.factor), 0)))
+            outer = simplify(build.ceil_divide(whole, step), self.facts_on(whole))
+            inner = Const(int(max(min(self.facts_on(whole).upper(whole), split.factor), 0)))
         self.extents[split.outer], self.extents[split.inner], self._strides[split] = outer, inner, step
         self.definitions[split.whole] = split.outer * step + split.inner
 
@@ -94,7 +99,7 @@ class Unfolding:
         for part in fuse.parts:
             extent = self._natural(self.invariant(part, fuse.at))
             # A partial tile is counted as a whole one, so that every division is by a constant.
-            ceiling = self._facts.upper(extent)
+            ceiling = self.facts_on(extent).upper(extent)
             self.steps[part] = Const(ceiling) if isinstance(ceiling, int) and ceiling <= _LARGEST_TILE else extent
         self.extents[fuse.fused] = build.product([self.steps[part] for part in fuse.parts])
         rest: Expr = fuse.fused
