@@ -109,12 +109,23 @@ class _Sketch:
         name, model = profile.stage.name, self._models[profile.stage.name]
         if profile.stage.results:
             return None
-        costs: dict[Site | None, float] = {None: cycles_at_root(profile, self._cycles[name])}
+        costs: dict[Site | None, float] = {
+            None: cycles_at_root(profile, self._cycles[name])
+            + self._cycles_to_hold(self._shared_bytes(profile, profile.whole))
+        }
         for site in self._common_sites(profile):
             region = self._region_at(profile, site)
             cycles = min(model.cycles(tile, _lengths(profile, region)) for tile in self._tiles[name])
-            costs[site] = site.trips * (cycles + self._cycles_to_hold(stored_bytes(profile, region)))
+            held = stored_bytes(profile, region) + self._shared_bytes(profile, region)
+            costs[site] = site.trips * (cycles + self._cycles_to_hold(held))
         return self._cheapest(name, "place", costs, self._weight(profile))
+
+    def _shared_bytes(self, profile: Profile, region: Region) -> float:
+        """What the stage reads that another stage has just written, or is about to read again."""
+        graph = self._graph
+        shared = [a for a in profile.accesses if a.buffer in graph.makers or len(graph.readers_of(a.buffer)) > 1]
+        boxes = {a.buffer: hull(profile.reach([a], region), graph.shape(a.buffer)) for a in shared}
+        return sum(prod(span.length for span in box) * buffer.dtype.bytes for buffer, box in boxes.items())
 
     def _cycles_to_hold(self, size: float) -> float:
         beyond = max(size - self._target.l1_bytes / 2, 0) / 2 + 3 * max(size - self._target.l2_bytes / 2, 0)

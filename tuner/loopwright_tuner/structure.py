@@ -177,8 +177,11 @@ class Graph:
                     self._readers.setdefault(buffer, []).append(profile)
         self._inputs = {tensor.buffer: tensor.shape for tensor in pipeline.inputs}
 
+    def readers_of(self, buffer: Buffer) -> list[Profile]:
+        return self._readers.get(buffer, [])
+
     def readers(self, profile: Profile) -> list[Profile]:
-        return list(dict.fromkeys([r for buffer in profile.stage.buffers for r in self._readers.get(buffer, ())]))
+        return list(dict.fromkeys([r for buffer in profile.stage.buffers for r in self.readers_of(buffer)]))
 
     def shape(self, buffer: Buffer) -> list[int]:
         if maker := self.makers.get(buffer):

@@ -194,11 +194,17 @@ class TileModel:
             + 0.02 * max(rows - 6, 0)
             + 0.03 * (rows - 1) * all(tile.row_axis in a.variables for a in profile.accesses)
         )
+        if tile.vector in stage.axes and tile.row_axis in stage.axes[-1:] and self.lanes % tile.rows:
+            step *= 1.05  # An epilogue's vectors run along the rows, and would not line up with the tiles.
         stores = vectors * rows * (1 if tile.vector is None or tile.vector in stage.axes[-1:] else tile.lanes)
         if stage.reduction is None:
-            # Wider steps share the loop's overhead, but run out of registers when there is much to compute.
+            # Wider steps share the loop's overhead and hide latency, until they run out of registers.
             return (
-                step + stores / 2 + 0.3 + 0.05 * arithmetic * (vectors - 1) * (profile.work > 8) + 0.1 * (vectors > 2)
+                step
+                + stores / 2
+                + 0.3
+                + 0.05 * arithmetic * abs(vectors - 2) * (profile.work > 8)
+                + 0.4 * (vectors > 2)
             )
         steps: float = profile.terms
         if tile.vector in profile.lengths and tile.vector is not None:

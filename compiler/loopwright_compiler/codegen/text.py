@@ -11,6 +11,7 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from loopwright_runtime.dtypes import BF16, BOOL, F16, DType
+from loopwright_runtime.target import InstructionSet
 
 _FLOATS: Final = {16: "half", 32: "float", 64: "double"}
 _SUFFIXES: Final = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
@@ -174,6 +175,11 @@ class Function:
             self.do(instruction)
             return Value("void", 0, "")
         return self.let(result.element, result.lanes, instruction)
+
+    def pinned(self, value: Value, isa: InstructionSet) -> Value:
+        """The same vector, through an empty instruction that nothing can be scheduled across."""
+        kind = "w" if "neon" in isa.features else "v" if "avx512f" in isa.features else "x"
+        return self.let(value.element, value.lanes, f'call {value.type} asm sideeffect "", "={kind},0"({value})')
 
     def label(self) -> str:
         return self._name("b")

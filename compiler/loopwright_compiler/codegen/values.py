@@ -375,6 +375,13 @@ class Values:
             value = self.function.load(memory_type(buffer.dtype), 0, pointer, buffer.dtype.bytes)
         return self.function.compare("icmp ne", value, 0) if buffer.dtype is BOOL else value
 
+    def _crowds_registers(self, buffer: Buffer, value: Value) -> bool:
+        """LLVM reorders the unrolled steps of a large tile until it has to spill. The order as written never does."""
+        count = build.product(self.storage[buffer].shape)
+        is_whole_register = value.lanes * buffer.dtype.bytes == self._isa.vector_bytes and buffer.dtype.bytes >= 4
+        is_large = isinstance(count, Const) and count.value >= value.lanes * self._isa.vector_registers / 2
+        return is_whole_register and is_large and value.name.startswith("%")
+
     def store(self, buffer: Buffer, indices: tuple[Expr, ...], value: Value) -> None:
         function, storage, lanes = self.function, self.storage[buffer], self.vector
         value = self.widened(value, lanes.width if lanes else 0)
@@ -383,6 +390,8 @@ class Values:
             if not lanes.is_counted:
                 value = function.select(mask.value(function), value, self.of(Load(buffer, indices)))
             mask = Mask((True,) * lanes.width)
+            if self._crowds_registers(buffer, value):
+                value = function.pinned(value, self._isa)
         if buffer.dtype is BOOL:
             value = function.convert("zext", value, "i8")
         if lanes:

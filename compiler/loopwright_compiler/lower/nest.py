@@ -132,7 +132,7 @@ class Nest:
         stops, left = [self._uniform(loop, frontier) if together else loop.stop], list[Guard]()
         is_blocked = any(self._is_due(guard, frontier) for guard in frontier.guards)
         for guard in frontier.guards:
-            relaxed = _relaxed(guard.condition, unbound)
+            relaxed = _relaxed(guard.condition, unbound) if variable in guard.condition.variables else None
             least, greatest = (None, None) if relaxed is None else solve(relaxed, variable)
             # Idle lanes of an accumulator may be overwritten, so the lanes of a vector are cut only by the region.
             if loop.kind == "lanes" and guard.counts_term:
