@@ -244,9 +244,16 @@ class _Elimination:
             atom, coefficient = extremes[-1]
             join = _tightest if (build.is_op(atom, "min") == (coefficient > 0)) == upward else _loosest
             return join([self.bound(expr + (case - atom) * coefficient, upward) for case in atom.children], upward)
-        if len(varying) == 1 or self._variable is None:
+        # Terms that all move one way reach their ends together.
+        if len(varying) == 1 or self._variable is None or self._all_rise_or_all_fall(varying):
             return self._term_by_term(expr, upward)
         return _tightest([self._term_by_term(expr, upward), self._without_rounding(expr, varying, upward)], upward)
+
+    def _all_rise_or_all_fall(self, varying: list[tuple[Expr, int]]) -> bool:
+        assert self._variable is not None
+        inner = [(atom.children[0] if build.is_op(atom, "floordiv") else atom, c) for atom, c in varying]
+        slopes = [build.coefficient_of(expr, self._variable) * coefficient for expr, coefficient in inner]
+        return all(slope > 0 for slope in slopes) or all(slope < 0 for slope in slopes)
 
     def _term_by_term(self, expr: Sum, upward: bool) -> Expr | None:
         parts: list[tuple[Expr, int]] = []
@@ -274,12 +281,13 @@ class _Elimination:
         return _loosest([rest + slope * first, rest + slope * last], upward)
 
     def _without_rounding(self, expr: Sum, varying: list[tuple[Expr, int]], upward: bool) -> Expr | None:
-        """In `x + 3 * ((N - x) // 3)`, the last value of a loop with a step, x cancels but for a remainder."""
-        for atom, coefficient in varying:
+        """In `x + 3 * ((N - x) // 3)`, the last value of a loop with a step, x cancels if the division is exact."""
+        for atom, coefficient in reversed(varying):
             match atom:
-                case Op("floordiv", (dividend, Const(divisor))) if coefficient % divisor == 0:
+                case Op("floordiv", (dividend, Const(divisor))) if not expr.from_data:
                     exact = dividend if upward == (coefficient > 0) else dividend - (divisor - 1)
-                    return self.bound(expr - atom * coefficient + exact * (coefficient // divisor), upward)
+                    scaled = self.bound((expr - atom * coefficient) * divisor + exact * coefficient, upward)
+                    return None if scaled is None else (scaled + (0 if upward else divisor - 1)) // int(divisor)
         return None
 
     def _product(self, factors: tuple[Expr, ...], upward: bool) -> Expr | None:

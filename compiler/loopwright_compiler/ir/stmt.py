@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Final, Literal, TypeAlias, assert_never
 
 from loopwright_compiler.ir.expr import Buffer, Const, Expr, Reducer, Var
@@ -42,12 +43,15 @@ class If:
 
 @dataclass(frozen=True, slots=True)
 class For:
+    """An unrolled loop takes `most_steps` at most."""
+
     variable: Var
     start: Expr
     stop: Expr
     body: Stmt
     kind: LoopKind = "serial"
     reduces: bool = False
+    most_steps: float = inf
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Protocol, TypeAlias
 
 from loopwright_compiler.ir import build
@@ -150,15 +151,14 @@ class Nest:
         first, end = simplify(build.maximum(*starts), place.facts), simplify(build.minimum(*stops), place.facts)
         if loop.kind == "lanes" and loop.reduces:
             first, end = ZERO, build.index(loop.width)
-        if loop.kind == "unrolled":
-            end = simplify(build.minimum(end, self._loops.longest(replace(loop, stop=end), place.facts)), place.facts)
+        most_steps = self._loops.longest(replace(loop, stop=end), place.facts) if loop.kind == "unrolled" else inf
         if place.facts.at_most(end, first):
             return NOTHING
         inside = place.inside(variable, first, end, sequential=loop.kind in ("serial", "unrolled"))
         inner = body(Frontier(inside, tuple(left), frontier.bindings, unbound))
         if loop.kind == "lanes":
             return Lanes(variable, loop.width, end, inner)
-        return For(variable, first, end, inner, loop.kind, loop.reduces)
+        return For(variable, first, end, inner, loop.kind, loop.reduces, most_steps)
 
     def _uniform(self, loop: Loop, frontier: Frontier) -> Expr:
         """An extent on which all the block's threads agree."""

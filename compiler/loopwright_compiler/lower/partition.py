@@ -123,14 +123,19 @@ def _wishes(statement: Stmt, facts: Facts, innermost: Var) -> list[_Wish]:
         case If(condition, _, otherwise) if is_nothing(otherwise):
             return wishes + _split([condition], fills_tile=True)
         case Lanes(variable, _, stop) | For(variable, _, stop, _, "unrolled"):
-            longest = facts.upper(stop)
-            span = Interval.of_extent(Const(int(longest)))
+            longest = _most_steps(statement, facts)
+            span = Interval.of_extent(Const(longest))
             return _throughout(wishes, variable, span, facts) + _split([stop >= longest], fills_tile=True)
         case For(variable, start, stop) if _is_short_reduction(statement, facts):
             return _throughout(wishes, variable, Interval(start, stop - 1), facts)
         case For(variable) | Let(variable):
             return [wish for wish in wishes if variable not in wish.condition.variables]
     return wishes
+
+
+def _most_steps(loop: For | Lanes, facts: Facts) -> int:
+    stop, limit = (loop.stop, loop.most_steps) if isinstance(loop, For) else (loop.count, loop.width)
+    return int(max(min(facts.upper(stop), limit), 0))
 
 
 def _split(conditions: Iterator[Expr] | list[Expr], *, fills_tile: bool) -> list[_Wish]:
@@ -170,7 +175,7 @@ def weight(statement: Stmt, facts: Facts) -> int:
     inner = facts_inside(statement, facts)
     inside = sum(weight(child, inner) for child in children(statement))
     if isinstance(statement, For) and statement.kind == "unrolled":
-        return inside * int(max(facts.upper(statement.stop), 0))
+        return inside * _most_steps(statement, facts)
     if isinstance(statement, Store):
         return 1 + sum(bool(node.children) and node.dtype is not INDEX for node in nodes(expressions(statement)))
     return inside + 1

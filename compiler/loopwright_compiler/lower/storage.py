@@ -65,9 +65,9 @@ def locate_accesses(root: Stmt, views: Mapping[Buffer, View]) -> Stmt:
     rewrite = rewriter(relocate, lambda expr: expr.buffers)
 
     def visit(statement: Stmt) -> Stmt:
-        statement = map_expressions(map_children(statement, visit), rewrite)
+        statement = map_expressions(statement, rewrite)
         if isinstance(statement, Store):
             return Store(tuple([Write(w.buffer, located(w.buffer, w.indices), w.value) for w in statement.writes]))
-        return statement
+        return map_children(statement, visit)
 
     return visit(root)

@@ -67,7 +67,7 @@ class _Tidying:
                 return when(condition, self.visit(then, facts.assume(condition)), skipped)
             case For(variable, start, stop, body, kind):
                 start, stop = pinned(start, facts), pinned(stop, facts)
-                longest = facts.upper(stop - start)
+                longest = min(facts.upper(stop - start), statement.most_steps)
                 if longest <= 1 or (kind == "unrolled" and self._unrolls):
                     steps = [start + step for step in range(int(max(longest, 0)))]
                     return block([self._step(variable, step, stop, body, facts) for step in steps])
@@ -105,6 +105,6 @@ def fuse_multiply_adds(root: Stmt, facts: Facts) -> Stmt:
     rewrite: Callable[[Expr], Expr] = rewriter(fuse, lambda expr: expr.from_data)
 
     def visit(statement: Stmt) -> Stmt:
-        return map_expressions(map_children(statement, visit), rewrite)
+        return map_children(map_expressions(statement, rewrite), visit)
 
     return visit(root)
