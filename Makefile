@@ -5,6 +5,9 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# An editable install compiles no bytecode, and under PYTHONDONTWRITEBYTECODE each trial process would do it afresh.
+BYTE_COMPILE := $(BIN)/python -m compileall -q $(wildcard */loopwright*/)
+
 .PHONY: demo test fuzz lint format clean
 
 demo: $(VENV)/installed
@@ -37,8 +40,10 @@ $(BIN)/pip:
 
 $(VENV)/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	$(BYTE_COMPILE)
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(BYTE_COMPILE)
 	touch $@ $(VENV)/installed
