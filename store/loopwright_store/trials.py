@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, and_, func, select
 
 from loopwright_store import keys, leases
 from loopwright_store.database import Database
@@ -50,11 +50,19 @@ class Trials:
 
     def history(self, key: Key, limit: int = 10_000) -> tuple[Trial, ...]:
         """The latest trials of all jobs with this key, oldest first. If it names a chip, only those run there."""
-        query = select(TrialRow).join(KeyRow).where(keys.is_key(key))
-        if key.chip is not None:
-            query = query.where(TrialRow.chip == key.chip)
+        query = select(TrialRow).join(KeyRow).where(_belongs_to(key))
         with self._database.read() as session:
             return tuple(map(_record, session.scalars(query.order_by(TrialRow.id.desc()).limit(limit))))[::-1]
+
+    def count(self, key: Key) -> int:
+        """The length of that history, with no limit."""
+        query = select(func.count(TrialRow.id)).join(KeyRow).where(_belongs_to(key))
+        with self._database.read() as session:
+            return session.scalars(query).one()
+
+
+def _belongs_to(key: Key) -> ColumnElement[bool]:
+    return keys.is_key(key) if key.chip is None else and_(keys.is_key(key), TrialRow.chip == key.chip)
 
 
 def _record(row: TrialRow) -> Trial:

@@ -126,6 +126,7 @@ def test_no_query_reads_a_whole_large_table(tmp_path):
             store.artifacts.get(winner.artifact)
             store.winners.history(KEY)
             store.trials.history(lease.job.key)
+            store.trials.count(lease.job.key)
             store.trials.page(job.id, outcome="wrong")
             store.jobs.inputs(job.id)
             for filters in ({"cursor": 5}, {"state": "failed"}, {"operator": OPERATOR.id}):

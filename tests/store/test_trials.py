@@ -47,3 +47,4 @@ def test_a_key_has_the_trials_of_all_its_jobs(store):
     assert times(KEY) == [1.0, 2.0, 4.0]
     assert times(KEY, limit=2) == [2.0, 4.0]
     assert times(lease.job.key) == [1.0, 4.0]
+    assert (store.trials.count(KEY), store.trials.count(lease.job.key)) == (3, 2)

@@ -56,6 +56,11 @@ def test_a_job_is_recorded_and_the_next_goes_on_from_it(site):
     assert site.store.winners.get(site.key()) == winner
 
 
+def test_earlier_trials_are_counted_by_a_job_too_short_to_search(site):
+    first = site.tune("slow", "fast")
+    assert (first.earlier_trials, site.tune("slow", budget=0.01).earlier_trials) == (0, 2)
+
+
 def test_an_incumbent_is_raced_and_its_stored_time_ignored(site):
     site.plant("slow")
     site.tune("fast")

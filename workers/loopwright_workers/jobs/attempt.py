@@ -53,7 +53,7 @@ class Attempt:
 
     def __post_init__(self) -> None:
         self.status = Status()
-        self.earlier_trials = 0
+        self.earlier_trials = self.store.trials.count(self.lease.job.key)
         self._canonical = parse_operator(canonical_source(self.task.source))
         self._winner: Winner | None = None
         self._numbers: dict[str, int] = {}
@@ -131,7 +131,6 @@ class Attempt:
         trials = self.store.trials.history(self.lease.job.key, _HISTORY_TRIALS)
         job = self.lease.job
         earlier = [trial.result for trial in trials if trial.job != job.id or trial.number <= job.trials]
-        self.earlier_trials = len(earlier)
         return [(dict(result.knobs), result.seconds) for result in earlier if result.knobs]
 
     def _canonical_schedule(self, schedule: str) -> str:

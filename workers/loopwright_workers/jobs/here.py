@@ -75,7 +75,7 @@ class TuningResult:
     plain_cut_off: bool
     outcomes: Mapping[str, int]
     earlier_trials: int
-    """The trials of earlier jobs that this one went on from."""
+    """The trials that other jobs have made for this key and chip."""
     elapsed_seconds: float
     ending: Ending
     operations: int
@@ -194,7 +194,8 @@ class _Session:
         status = Status(default_seconds=self._job.default_seconds, plain_seconds=self._job.plain_seconds)
         if winner := self.store.winners.get(self.request.key):
             status.best, status.best_seconds = stored_entry(self.store, winner, self.task), winner.seconds
-        return self._result(status, "interrupted" if self.is_interrupted() else "budget", self._job.trials)
+        ending: Ending = "interrupted" if self.is_interrupted() else "budget"
+        return self._result(status, ending, self.store.trials.count(self.request.key))
 
     def _leave(self, lease: Lease, end: Callable[[str], object]) -> None:
         """End the job, unless someone else asked for a longer one and a worker is there to go on with it."""
