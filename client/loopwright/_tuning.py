@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from loopwright._budget import budget_seconds
-from loopwright._building import pose
+from loopwright._building import by_name, pose
 from loopwright._targets import target_to_tune
 from loopwright_runtime.kernel import Kernel
 
@@ -50,11 +50,16 @@ def tune(
     """
     problem, machine, seconds = pose(source, sizes, constant), target_to_tune(target, threads), budget_seconds(budget)
     problem.require_all_sizes()
+    bounds = by_name(ranges, "ranges must map names to bounds, such as {'X': (0.1, 10)}")
 
     # These take a second to import, and a mistake in the request should not wait for that.
     from loopwright_workers.checking import load_samples
     from loopwright_workers.jobs.here import tune_here
 
+    if isinstance(inputs, str | os.PathLike):
+        samples = load_samples(Path(inputs).read_bytes())
+    else:
+        samples = by_name(inputs, "inputs must be the path of an .npz file, or map names to arrays")
     result = tune_here(
         source,
         sizes=problem.sizes,
@@ -62,8 +67,8 @@ def tune(
         budget_seconds=seconds,
         database_url=None,
         constant=problem.constant,
-        ranges=ranges,
-        inputs=load_samples(Path(inputs).read_bytes()) if isinstance(inputs, str | os.PathLike) else inputs,
+        ranges=bounds,
+        inputs=samples,
     )
     return TuneResult(
         kernel=Kernel(result.artifact),

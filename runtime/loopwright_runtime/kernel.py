@@ -159,8 +159,8 @@ class Kernel:
         Arrays are copied, so later changes to them have no effect. Constant inputs are repacked once, not at each call.
         """
         manifest = self._manifest
-        signature.name_arguments(manifest, self._bound, 0, list(values))
-        bound = {**self._bound, **{name: _snapshot(manifest, name, value) for name, value in values.items()}}
+        named = zip(signature.name_arguments(manifest, self._bound, 0, list(values)), values.values(), strict=True)
+        bound = {**self._bound, **{name: _snapshot(manifest, name, value) for name, value in named}}
         kernel = object.__new__(Kernel)
         kernel._start(self._code, bound)
         kernel._prepared.update(self._prepared)

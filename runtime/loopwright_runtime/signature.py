@@ -9,6 +9,7 @@ import numpy as np
 from loopwright_runtime.arguments import scalar_encoder
 from loopwright_runtime.header import declaration
 from loopwright_runtime.manifest import Manifest, Tensor
+from loopwright_runtime.names import as_identifier
 from loopwright_runtime.program import Slots
 
 
@@ -60,6 +61,7 @@ def name_arguments(manifest: Manifest, bound: Mapping[str, object], positional: 
     if positional > len(open_parameters):
         raise TypeError(f"{manifest.name}() got {positional} arguments, but takes ({describe(manifest, bound)})")
     known = {*manifest.parameters, *size_names(manifest)}
+    named = [as_identifier(name) for name in named]
     for name in named:
         if name in bound:
             raise TypeError(f"{manifest.name}() has {name} bound already; bind the original kernel to change it")
@@ -67,6 +69,8 @@ def name_arguments(manifest: Manifest, bound: Mapping[str, object], positional: 
             raise TypeError(f"{manifest.name}() has no parameter {name!r}; it takes ({describe(manifest, bound)})")
         if name in open_parameters[:positional]:
             raise TypeError(f"{manifest.name}() got {name} twice, by position and by name")
+        if named.count(name) > 1:
+            raise TypeError(f"{manifest.name}() got {name} twice, in two spellings")
     return [*open_parameters[:positional], *named]
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Final, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from loopwright_runtime.names import as_identifier
 from loopwright_runtime.target import INSTRUCTION_SETS
 from loopwright_service import limits
 from loopwright_store import DEFAULT_NUMERICS, JobState, Outcome
@@ -28,6 +29,7 @@ def _bound(value: object) -> float:
 
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
+Identifier = Annotated[str, AfterValidator(as_identifier)]
 Size = Annotated[int, Field(ge=0, le=_INT64_MAX)]
 Bound = Annotated[int | float, BeforeValidator(_bound)]
 Range = Annotated[list[Bound], Field(min_length=2, max_length=2), AfterValidator(_ordered)]
@@ -44,15 +46,15 @@ class NewOperator(_Body):
 class NewJob(_Body):
     source: str | None = Field(None, description="The operator's text.")
     operator: Name | None = Field(None, description="Instead of `source`, the id of a posted operator.")
-    sizes: dict[str, Size] = Field({}, description="Every size that has no default.")
+    sizes: dict[Identifier, Size] = Field({}, description="Every size that has no default.")
     target: str = Field("cpu", description="An instruction set, or `cpu` for the workers' own.", examples=[*_TARGETS])
     chip: Name | None = Field(None, description="The chip model whose kernels are preferred; by default the workers'.")
     threads: int | None = Field(None, ge=1, le=limits.THREADS, description="By default the workers'.")
-    constant: list[str] = Field([], description="Inputs that stay the same between calls, and may be repacked.")
+    constant: list[Identifier] = Field([], description="Inputs that stay the same between calls, and may be repacked.")
     numerics: str = DEFAULT_NUMERICS
     budget_seconds: float = Field(limits.DEFAULT_BUDGET_SECONDS, gt=0, le=limits.BUDGET_SECONDS)
     priority: int = Field(0, ge=-limits.PRIORITY, le=limits.PRIORITY, description="Higher runs first.")
-    ranges: dict[str, Range] = Field({}, description="The lowest and highest test value, by input.")
+    ranges: dict[Identifier, Range] = Field({}, description="The lowest and highest test value, by input.")
     inputs: bytes | None = Field(None, description="Sample inputs to check and time on: an `.npz` file in base64.")
 
     @field_validator("target")

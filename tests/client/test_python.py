@@ -79,6 +79,10 @@ def test_a_kernel_for_another_machine_is_saved_but_not_loaded():
         (lambda: lw.build(SHIFT, sizes={"N": 4}), lw.OperatorError, "line 2, column 12"),
         (lambda: lw.build(SHIFT)(np.ones(4, "f4")), lw.OperatorError, "line 2, column 12"),
         (lambda: lw.build(MATMUL, sizes=[1, 2]), TypeError, "sizes must map"),
+        (lambda: lw.build(MATMUL, constant=[np.ones(3)]), TypeError, "constant must list the names"),
+        (lambda: lw.build(MATMUL, constant=5), TypeError, "constant must list the names"),
+        (lambda: lw.tune(MATMUL, SIZES, ranges=["A"]), TypeError, "ranges must map"),
+        (lambda: lw.tune(MATMUL, SIZES, inputs=np.ones(3)), TypeError, "inputs must be the path"),
         (lambda: lw.build(MATMUL, target="cuda"), lw.TargetError, "not supported"),
         (lambda: lw.build(MATMUL, "")(np.ones((2, 2)), np.ones((2, 2))), TypeError, "A must be float32, not float64"),
         (lambda: lw.build(MATMUL, "", SIZES)(*matrices(5, 6, 3)), ValueError, r"takes A: f32\[5, 7\]"),
@@ -127,6 +131,19 @@ def test_tune_returns_a_kernel_and_a_schedule_that_rebuilds_it():
     assert result.trials == sum(result.outcomes.values()) > 0
     assert_multiplies(result.kernel, 33, 17, 9)
     assert_multiplies(lw.build(MATMUL, result.schedule, result.kernel.sizes), 33, 17, 9)
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_names_are_read_as_pythons_syntax_reads_them(from_file):
+    micro, size = "\N{MICRO SIGN}", "e\N{COMBINING ACUTE ACCENT}"
+    source = f"def f({micro}: f32[{size}]) -> f32[{size}]:\n    Y[i] = 2 * {micro}[i]\n    return Y"
+    values = {micro: np.float32([1, 2, 3])}
+    np.savez("samples", **values)
+    inputs = "samples.npz" if from_file else values
+    kernel = lw.tune(source, {size: 3}, budget=0.01, constant=[micro], ranges={micro: (1, 3)}, inputs=inputs).kernel
+    assert kernel(**values).tolist() == kernel.bind(**values)().tolist() == [2, 4, 6]
+    with pytest.raises(TypeError, match="twice"):
+        kernel(**values, μ=values[micro])
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")

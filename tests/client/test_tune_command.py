@@ -14,9 +14,13 @@ from typer.testing import CliRunner
 
 import loopwright as lw
 from loopwright._budget import budget_seconds
-from loopwright._cli import app, options
+from loopwright._building import pose
+from loopwright._cli import app, options, summary
 from loopwright._cli.summary import duration
+from loopwright_compiler import compile_kernel
+from loopwright_runtime.host import host_target
 from loopwright_store import Store
+from loopwright_workers.jobs.here import TuningResult
 from tests.client.support import LOOPWRIGHT, MATMUL, assert_multiplies, descendants, eventually, is_running, started
 
 SIZES = ["--size", "M=33", "--size", "K=17", "--size", "N=9"]
@@ -70,6 +74,32 @@ def test_a_file_from_windows_is_tuned_and_recorded():
     assert "Saved [red].lwk" in second.stdout
     with Store() as store:
         assert store.winners.get(store.jobs.get(report["job"]).key).artifact == lw.load("[red].lwk").artifact
+
+
+def test_lists_may_come_before_the_file():
+    lists = ["--size=M=3", "K=2,", "N=1", "--range", "A=1..2", "B=-.5..3", "--constant", "B", "A"]
+    result = invoke("tune", *lists, "matmul.op", "--budget", "0.01", "--json")
+    report = json.loads(result.stdout)
+    assert (report["sizes"], report["constant"]) == ({"M": 3, "K": 2, "N": 1}, ["A", "B"])
+    with Store() as store:
+        assert {name: tuple(pair) for name, pair in store.jobs.get(report["job"]).ranges.items()} == {
+            "A": (1, 2),
+            "B": (-0.5, 3),
+        }
+
+
+def test_a_second_file_is_not_taken_for_a_size():
+    result = invoke("tune", "matmul.op", *SIZES, "shift.op")
+    assert result.exit_code == 2
+    assert "unexpected extra argument" in result.stderr
+
+
+def test_names_that_the_locale_lacks_are_escaped():
+    micro = "\N{MICRO SIGN}"
+    Path("f.op").write_text(f"def f(X: f32[{micro}]) -> f32[{micro}]:\n    Y[i] = X[i]\n    return Y")
+    command = [*LOOPWRIGHT, "tune", "f.op", "--size", f"{micro}=3", "--budget", "0.01"]
+    finished = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}, check=True)
+    assert finished.stdout.startswith(b"f \\u03bc=3 on ")
 
 
 def test_ranges_and_sample_inputs_reach_the_job():
@@ -157,6 +187,22 @@ def test_a_terminal_gets_a_live_display():
         assert b"Saved matmul.lwk" in process.stdout.read()
     assert b" of 1 s" in screen
     assert b"\x1b[2K" in screen
+
+
+@pytest.mark.parametrize(
+    ("tuned", "default", "cut_off", "gains"),
+    [
+        (0.5, 0.495, False, "2.00x plain loops, no faster than the default"),
+        (0.5, 0.505, True, "over 2.00x plain loops, no faster than the default"),
+        (1.01, 2.02, False, "no faster than plain loops, 2.00x the default"),
+        (2.0, 3.0, True, "1.50x the default"),
+    ],
+)
+def test_a_summary_claims_only_the_gains_that_are_known(tuned, default, cut_off, gains):
+    problem, target = pose(MATMUL, dict.fromkeys("MKN", 1), ()), host_target()
+    artifact = compile_kernel(problem, "", target)
+    result = TuningResult("job", artifact, "", tuned, default, 1.0, cut_off, {}, 0, 1.0, "budget", 2, 12)
+    assert f"GB/s   {gains}\n" in summary.text(problem, target, result, Path("k.lwk"))
 
 
 def test_values_as_people_write_them():

@@ -213,3 +213,11 @@ def test_a_bad_query_names_its_parameter(client, query):
 def test_an_unknown_job_is_not_found(client, job):
     for method, ending in (("GET", ""), ("GET", "/trials"), ("POST", "/cancel")):
         assert "no job" in problem(client.request(method, f"/v1/jobs/{job}{ending}"), 404)["detail"]
+
+
+def test_names_are_read_as_the_text_reads_them(client):
+    micro, mu = "\N{MICRO SIGN}", "\N{GREEK SMALL LETTER MU}"
+    source = f"def f({micro}: f32[{micro}s]) -> f32[{micro}s]:\n    Y[i] = {micro}[i]\n    return Y"
+    body = {"source": source, "sizes": {f"{micro}s": 3}, "constant": [micro], "ranges": {micro: [1, 2]}}
+    job = client.post("/v1/jobs", json=body).json()
+    assert (job["sizes"], job["constant"], job["ranges"]) == ({f"{mu}s": 3}, [mu], {mu: [1, 2]})

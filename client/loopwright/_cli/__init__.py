@@ -1,5 +1,7 @@
 """The command line. This module declares it; each command imports its work only when it runs, so `--help` is quick."""
 
+import io
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +10,7 @@ from typer import Argument, Option
 
 from loopwright import __version__
 from loopwright._cli.failures import reporting_failures
+from loopwright._cli.lists import CommandWithLists
 
 app = typer.Typer(
     help="Turn a tensor operator into a fast, verified kernel.",
@@ -42,6 +45,8 @@ Json = Annotated[bool, Option("--json", help="Print the result as one JSON docum
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack the letters of an operator's names.
     app(prog_name="loopwright")
 
 
@@ -60,9 +65,8 @@ def _options(
     pass
 
 
-@app.command(context_settings={"allow_extra_args": True})
+@app.command(cls=CommandWithLists)
 def tune(
-    context: typer.Context,
     file: OperatorFile,
     size: Sizes = None,
     target: TargetName = "cpu",
@@ -86,14 +90,13 @@ def tune(
     with reporting_failures(file, as_json=json):
         from loopwright._cli import options, tuning
 
-        sizes, constants = options.sizes_and_constants(size, constant, context.args)
         request = tuning.Request(
             file=file,
-            sizes=sizes,
+            sizes=options.sizes(size or ()),
             target=target,
             threads=threads,
             budget_seconds=options.budget(budget),
-            constant=constants,
+            constant=options.names(constant or ()),
             ranges=options.ranges(ranges or ()),
             inputs=inputs,
             out=out or Path(f"{file.stem}.lwk"),
@@ -101,9 +104,8 @@ def tune(
         tuning.run(request, as_json=json)
 
 
-@app.command(context_settings={"allow_extra_args": True})
+@app.command(cls=CommandWithLists)
 def check(
-    context: typer.Context,
     file: OperatorFile,
     size: Sizes = None,
     constant: Constants = None,
@@ -115,12 +117,11 @@ def check(
     with reporting_failures(file, schedule, as_json=json):
         from loopwright._cli import checking, subject
 
-        checking.run(subject.read(file, schedule, size, constant, context.args, target), as_json=json)
+        checking.run(subject.read(file, schedule, size, constant, target), as_json=json)
 
 
-@app.command(context_settings={"allow_extra_args": True})
+@app.command(cls=CommandWithLists)
 def lower(
-    context: typer.Context,
     file: OperatorFile,
     size: Sizes = None,
     constant: Constants = None,
@@ -138,12 +139,11 @@ def lower(
         from loopwright._cli import compiling, subject
 
         form = compiling.form(final=final, llvm=llvm, asm=asm, ptx=ptx)
-        compiling.lower(subject.read(file, schedule, size, constant, context.args, target, threads), form, as_json=json)
+        compiling.lower(subject.read(file, schedule, size, constant, target, threads), form, as_json=json)
 
 
-@app.command(context_settings={"allow_extra_args": True})
+@app.command(cls=CommandWithLists)
 def build(
-    context: typer.Context,
     file: OperatorFile,
     size: Sizes = None,
     constant: Constants = None,
@@ -160,7 +160,7 @@ def build(
     with reporting_failures(file, schedule, as_json=json):
         from loopwright._cli import compiling, subject
 
-        wanted = subject.read(file, schedule, size, constant, context.args, target, threads)
+        wanted = subject.read(file, schedule, size, constant, target, threads)
         compiling.build(wanted, out or Path(f"{file.stem}.lwk"), as_json=json)
 
 

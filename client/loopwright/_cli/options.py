@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from loopwright._budget import budget_seconds
 from loopwright._cli.failures import UsageError
+from loopwright_runtime.names import as_identifier
 
 T = TypeVar("T")
 
@@ -20,15 +21,6 @@ def budget(text: str) -> float:
 def names(texts: Iterable[str]) -> list[str]:
     """A flag may be repeated, and each may list several items with commas."""
     return [item.strip() for text in texts for item in text.split(",") if item.strip()]
-
-
-def sizes_and_constants(
-    size: list[str] | None, constant: list[str] | None, leftover: list[str]
-) -> tuple[dict[str, int], list[str]]:
-    """A flag takes one word, so the rest of `--size M=1 N=2` or `--constant W Bias` is left over."""
-    more_constants = [word for word in leftover if constant and "=" not in word]
-    more_sizes = [word for word in leftover if word not in more_constants]
-    return sizes([*(size or ()), *more_sizes]), names([*(constant or ()), *more_constants])
 
 
 def sizes(texts: Iterable[str]) -> dict[str, int]:
@@ -49,7 +41,7 @@ def _assignments(texts: Iterable[str], convert: Callable[[str], T], kind: str, f
             value = convert(text)
         except ValueError:
             raise UsageError(f"{item!r} is not a {kind}; write {form}") from None
-        if values.setdefault(name, value) != value:
+        if values.setdefault(as_identifier(name), value) != value:
             raise UsageError(f"the {kind} of {name} is given twice, with different values")
     return values
 

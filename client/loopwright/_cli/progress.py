@@ -13,7 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from loopwright._cli.summary import duration, trials
+from loopwright._cli.summary import duration, gain, trials
 
 if TYPE_CHECKING:
     from loopwright_workers.jobs.here import Progress
@@ -72,5 +72,5 @@ def _status(progress: Progress) -> str:
         return f"{clock}  checking the first kernel"
     best = f"best {duration(progress.best_seconds)}"
     if progress.default_seconds and progress.best_seconds:
-        best += f", {progress.default_seconds / progress.best_seconds:.2f}x the default"
+        best += f", {gain(progress.best_seconds, 'the default', progress.default_seconds)}"
     return f"{clock}  {trials(progress.outcomes)}  {best}"

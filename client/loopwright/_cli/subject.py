@@ -47,11 +47,10 @@ def read(
     schedule: Path | None,
     size: list[str] | None,
     constant: list[str] | None,
-    leftover: list[str],
     target: str,
     threads: int | None = None,
 ) -> Subject:
-    sizes, constants = options.sizes_and_constants(size, constant, leftover)
+    sizes, constants = options.sizes(size or ()), options.names(constant or ())
     problem = pose(files.read_text(operator, OperatorError), sizes, constants)
     text = files.read_text(schedule, ScheduleError) if schedule else None
     return Subject(operator, schedule, problem, text, Destination.named(target, threads))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 from loopwright._cli.failures import printable
+from loopwright_workers.outcomes import REQUIRED_GAIN
 
 if TYPE_CHECKING:
     from loopwright_compiler import Problem
@@ -31,10 +32,11 @@ def title(problem: Problem, target: Target) -> str:
 def text(problem: Problem, target: Target, result: TuningResult, out: Path) -> str:
     baselines = [
         ("plain loops", result.plain_seconds, result.plain_cut_off),
-        ("default", result.default_seconds, False),
+        ("the default", result.default_seconds, False),
     ]
     lines = [title(problem, target), ""]
-    for label, seconds, cut_off in [*baselines, ("tuned", result.seconds, False)]:
+    for name, seconds, cut_off in [*baselines, ("tuned", result.seconds, False)]:
+        label = name.removeprefix("the ")
         if seconds is None:
             lines.append(f"  {label:<12}{'not timed':>11}")
         elif cut_off:
@@ -42,9 +44,9 @@ def text(problem: Problem, target: Target, result: TuningResult, out: Path) -> s
         else:
             lines.append(f"  {label:<12}{duration(seconds):>11}  {_rate(result, seconds)}")
     gains = [
-        f"{'over ' if cut_off else ''}{seconds / result.seconds:,.2f}x {'the ' * (label == 'default')}{label}"
-        for label, seconds, cut_off in baselines
-        if seconds and result.seconds
+        f"{'over ' if cut_off else ''}{gain(result.seconds, name, seconds)}"
+        for name, seconds, cut_off in baselines
+        if seconds and result.seconds and (not cut_off or _beats(result.seconds, seconds))
     ]
     if gains:
         lines[-1] += f"   {', '.join(gains)}"
@@ -91,6 +93,12 @@ def duration(seconds: float) -> str:
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
 
 
+def gain(seconds: float, baseline: str, baseline_seconds: float) -> str:
+    if _beats(seconds, baseline_seconds):
+        return f"{baseline_seconds / seconds:,.2f}x {baseline}"
+    return f"no faster than {baseline}"
+
+
 def trials(outcomes: Mapping[str, int]) -> str:
     failures = [f"{n} {outcome.replace('_', ' ')}" for outcome, n in outcomes.items() if n and outcome != "measured"]
     return count(sum(outcomes.values()), "trial") + (f" ({', '.join(failures)})" if failures else "")
@@ -98,6 +106,11 @@ def trials(outcomes: Mapping[str, int]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _beats(seconds: float, baseline_seconds: float) -> bool:
+    """A difference too small to decide a race is noise."""
+    return seconds <= (1 - REQUIRED_GAIN) * baseline_seconds
 
 
 def _rate(result: TuningResult, seconds: float) -> str:

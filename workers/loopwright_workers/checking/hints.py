@@ -15,6 +15,7 @@ from loopwright_compiler.language.tree import Operator
 from loopwright_compiler.reference import Array, size_value
 from loopwright_runtime.dtypes import BF16, DType
 from loopwright_runtime.errors import TuningError
+from loopwright_runtime.names import as_identifier
 
 MAX_SAMPLE_BYTES: Final = 2 << 30
 _LARGEST_FLOATS: Final = {"f16": 65504.0, "bf16": 3.38e38, "f32": 3.4028235e38, "f64": 1.7976931348623157e308}
@@ -57,9 +58,10 @@ def load_samples(data: bytes) -> dict[str, Array]:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_SAMPLE_BYTES:
                 raise TuningError(f"the sample inputs unpack to over {MAX_SAMPLE_BYTES >> 30} GiB; give fewer of them")
+            members = {as_identifier(member.removesuffix(".npy")): member for member in archive.namelist()}
             return {
-                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
-                for name in archive.namelist()
+                name: np.lib.format.read_array(archive.open(member), allow_pickle=False)
+                for name, member in members.items()
             }
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, MemoryError, RuntimeError) as error:
         raise TuningError(
