@@ -1,7 +1,10 @@
 import hashlib
 import os
+import re
+import shutil
 import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,8 +14,10 @@ import loopwright as lw
 from loopwright._cli import app
 from tests.client.support import (
     MATMUL,
+    ROOT,
     assert_multiplies,
     children,
+    code_blocks,
     descendants,
     eventually,
     is_running,
@@ -92,3 +97,15 @@ def test_only_loopback_is_allowed(host):
     result = CliRunner().invoke(app, ["serve", "--host", host], catch_exceptions=False)
     assert result.exit_code == 2
     assert "only on a loopback address" in result.stderr
+
+
+@pytest.mark.skipif(not (shutil.which("curl") and shutil.which("jq")), reason="needs curl and jq")
+def test_the_manuals_requests_work():
+    Path("examples").symlink_to(ROOT / "examples")
+    with serving() as (_, http):
+        script = "".join(code_blocks("docs/http.md", "sh")).replace("http://127.0.0.1:8470", str(http.base_url))
+        environment = os.environ | {"no_proxy": "*"}
+        subprocess.run(["bash", "-eo", "pipefail", "-c", re.sub(r"sleep \d+", "", script)], env=environment, check=True)
+        job = http.get("/v1/jobs").json()["items"][0]
+    assert (job["sizes"]["N"], job["state"]) == (4000, "cancelled")
+    assert lw.load("softmax.lwk").sizes == {"M": 512, "N": 1000}
