@@ -103,6 +103,54 @@ CASES = {
         "Y[j] = sum(A[(j + k) // 2] for k in range(j, N))",
         sizes={"N": 3},
     ),
+    "a fault in `init` is audited": case(
+        "(A: f32[2], Ids: i32[3]) -> f32[3]",
+        "T[i] = A[Ids[i]]",
+        "Y[i] = reduce(lambda a, b: a if a > b else b, -inf, (A[k] for k in range(2)), init=T[i])",
+        sizes={},
+        ranges={"Ids": (5, 6)},
+    ),
+    "a term is evaluated even if the reducer discards it": case(
+        "(A: f32[2], Ids: i32[3]) -> f32[()]",
+        "K, Y = reduce(lambda a, b: a if a[0] > b[0] else b if b[0] > a[0] else (a[0], max(a[1], b[1])), (-inf, -inf),"
+        " ((f32(-k), A[Ids[k] if k > 0 else 0]) for k in range(3)))",
+        sizes={},
+        ranges={"Ids": (5, 6)},
+    ),
+    "a guard on a remainder keeps a butterfly in bounds": case(
+        "(A: f32[N]) -> f32[N]",
+        "T[i] = A[i] + A[i + 4] if i % 8 < 4 else A[i - 4] - A[i]",
+        "Y[i] = T[i] + (A[i + 2] if i // 2 % 2 == 0 else A[i - 2]) + (A[i + 1] if i & 1 == 0 else 0)",
+        sizes={"N": 24},
+        symbolic=("N",),
+    ),
+    "a sliding window can be unrolled": case(
+        "(A: f32[N + 2]) -> f32[N]",
+        "T[i] = 2 * A[i]",
+        "Y[i] = T[i] + T[i + 1] + T[i + 2]",
+        schedule="T.compute_at(Y, i)\nT.store_root()\nT.unroll(i)",
+        sizes={"N": 9},
+        symbolic=("N",),
+    ),
+    "a window slides in shared memory": case(
+        "(A: f32[M + 2, N]) -> f32[M, N]",
+        "T[i, j] = 2 * A[i, j]",
+        "Y[i, j] = T[i, j] + T[i + 2, N - 1 - j]",
+        schedule='o, v = Y.split(i, 5)\nY.bind(o, "blockIdx.x")\nY.bind(j, "threadIdx.x")\n'
+        "T.compute_at(Y, v)\nT.store_at(Y, o)\nT.cooperate(j)",
+        sizes={"M": 9, "N": 4},
+        gpu=True,
+    ),
+    "a reduction across threads feeds a shared stage": case(
+        "(A: f32[M, N]) -> f32[M, N]",
+        "Top[i] = max(A[i, k] for k in range(N))",
+        "E[i, j] = A[i, j] - Top[i]",
+        "Y[i, j] = E[i, j] + E[i, 0]",
+        schedule='Y.bind(i, "blockIdx.x")\nE.compute_at(Y, i)\nE.cooperate(j)\nTop.compute_at(Y, i)\n'
+        'o, v = Top.split(k, 4)\nTop.bind(v, "threadIdx.x")\nTop.store_in("local")',
+        sizes={"M": 3, "N": 9},
+        gpu=True,
+    ),
     "a stage is needed on a triangle of its box": case(
         "(A: f32[N]) -> f32[N]",
         "U[k] = 2 * A[k]",
@@ -118,6 +166,13 @@ CASES = {
         symbolic=("N",),
     ),
 }
+
+
+def test_steps_on_a_stage_that_is_read_at_data_are_refused_and_not_ignored():
+    table = case(
+        "(X: u8[N]) -> f32[N]", "T[v] = exp(v / 255)", "Y[i] = T[X[i]]", schedule="T.vectorize(v)", sizes={"N": 5}
+    )
+    assert "read only at indices that come from tensor values" in check(table).refusal
 
 
 @pytest.mark.parametrize("name", CASES)

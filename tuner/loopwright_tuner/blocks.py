@@ -20,7 +20,7 @@ _SLOWDOWN_BY_PANEL: Final = 0.25
 _STRAGGLING: Final = 0.3
 """The part of one task's time for which, on average, the other threads have nothing left to do."""
 
-_MOST_FUSED: Final = 12
+MOST_FUSED: Final = 12
 
 
 def stored_bytes(profile: Profile, region: Region) -> float:
@@ -90,7 +90,7 @@ class BlockModel:
             if profile.stage.results or profile is root:
                 continue
             whole = self._cycles[profile.stage.name]
-            if len(members) > _MOST_FUSED or not all(reader in members for reader in readers):
+            if len(members) > MOST_FUSED or not all(reader in members for reader in readers):
                 apart += cycles_at_root(profile, whole)
                 continue
             region = self._graph.region(profile, regions)

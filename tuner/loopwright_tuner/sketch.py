@@ -18,6 +18,7 @@ from loopwright_runtime.target import Target
 from loopwright_tuner.blocks import (
     CYCLES_PER_FAR_BYTE,
     CYCLES_TO_SHARE,
+    MOST_FUSED,
     BlockModel,
     cycles_at_root,
     length_of_piece,
@@ -113,7 +114,10 @@ class _Sketch:
             None: cycles_at_root(profile, self._cycles[name])
             + self._cycles_to_hold(self._shared_bytes(profile, profile.whole))
         }
-        for site in self._common_sites(profile):
+        sites = self._common_sites(profile)
+        # One function that holds many stages is slow to compile, and their borders add up.
+        is_full = sites and sum(path[:1] == sites[:1] for path in self._sites.values()) > MOST_FUSED
+        for site in [] if is_full else sites:
             region = self._region_at(profile, site)
             cycles = min(model.cycles(tile, _lengths(profile, region)) for tile in self._tiles[name])
             held = stored_bytes(profile, region) + self._shared_bytes(profile, region)
@@ -148,7 +152,12 @@ class _Sketch:
         tiles = self._tiles[name] if is_whole else model.ranked(lengths, _TILE_CHOICES)
         if profile.stage.reduction is None:
             tile = self._draft.choose(name, "tile", tiles[:4], weight)
-            return Arrangement(tile, {axis: 1 for axis in profile.stage.axes if axis is not tile.vector})
+            steps = {axis: 1 for axis in profile.stage.axes if axis is not tile.vector}
+            if (across := model.axis_across(tile.vector)) is not None and tile.vector is not None:
+                # A transposition goes in squares, so that a cache line is used up before it is evicted.
+                side = self._draft.choose(name, "square", [16, 32, 8, 64], weight)
+                steps = {**steps, across: side, tile.vector: tile.length(tile.vector)}
+            return Arrangement(tile, steps)
         tile = self._draft.choose(name, "tile", tiles, 3 * weight)
         steps = {axis: tile.length(axis) for axis in profile.stage.axes}
         arrangement = self._unrolled(profile, Arrangement(tile, steps))
@@ -159,19 +168,20 @@ class _Sketch:
     def _unrolled(self, profile: Profile, arrangement: Arrangement) -> Arrangement:
         name, tile, weight = profile.stage.name, arrangement.tile, self._weight(profile)
         step = tile.vectors * tile.rows * max(profile.work, len(profile.accesses) / 2)
+        # With symbolic sizes every partial tile needs general code, which is several times as long.
+        largest = _LARGEST_UNROLLED_STEP / (6 if self._draft.pipeline.sizes else 1)
         sizes = [step]
         for variable in reversed(profile.stage.reduction_variables):
-            if (
-                not profile.longest[variable] <= SHORT_LOOP
-                or variable is tile.vector
-                or sizes[-1] > 4 * _LARGEST_UNROLLED_STEP
-            ):
+            if not profile.longest[variable] <= SHORT_LOOP or variable is tile.vector or sizes[-1] > 4 * largest:
                 break
             sizes.append(sizes[-1] * profile.longest[variable])
         if len(sizes) > 1:
-            options = sorted(range(len(sizes)), key=lambda count: (sizes[count] > _LARGEST_UNROLLED_STEP, -count))
+            options = sorted(
+                range(len(sizes)),
+                key=lambda count: (sizes[count] > largest, count if sizes[count] > largest else -count),
+            )
             return replace(arrangement, windows=self._draft.choose(name, "windows", options, weight))
-        if tile.vector in profile.lengths or step > _LARGEST_UNROLLED_STEP / 2:
+        if tile.vector in profile.lengths or step > largest / 2:
             return arrangement
         is_long = profile.extents[profile.stage.reduction_variables[-1]] >= 32
         return replace(
@@ -227,7 +237,7 @@ class _Sketch:
         name = root.stage.name
         arrangement = self._arrange(root, root.whole)
         tile = arrangement.tile
-        granule = {axis: tile.length(axis) for axis in root.stage.axes}
+        granule = {axis: arrangement.steps.get(axis, tile.length(axis)) for axis in root.stage.axes}
         leader, led = root, arrangement
         if lead := self._lead(root):
             leader, led = lead[0], self._arrange(lead[0], lead[0].whole)

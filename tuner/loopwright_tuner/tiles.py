@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import ceil, prod
 from typing import Final
 
+from loopwright_compiler.ir.build import conjuncts, is_op
 from loopwright_compiler.ir.expr import Buffer, Const, Op, Var
 from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.lower.loops import native_lanes
@@ -54,8 +55,17 @@ class TileModel:
         self.profile, self._graph, self._target = profile, graph, target
         self.lanes = native_lanes(profile.stage, target.isa.vector_bytes)
         self._bounding = frozenset[Var]().union(*[length.variables for length in profile.lengths.values()])
+        # A condition that can become a loop's bound is lost if an axis that it depends on moves inside that loop.
+        tests = [c for c in (profile.stage.reduction.conditions if profile.stage.reduction else ()) if not c.from_data]
+        inequalities = [part for test in tests for part in conjuncts(test) if is_op(part, "nonneg")]
+        self._bounding = self._bounding.union(
+            *[part.variables for part in inequalities if self._is_long(part.variables)]
+        )
         self._load_costs: dict[tuple[Access, Var | None], float] = {}
         self._packings: dict[Var, list[Packing]] = {}
+
+    def _is_long(self, variables: frozenset[Var]) -> bool:
+        return any(self.profile.extents[loop] > _LONGEST_ROW for loop in self.profile.lengths if loop in variables)
 
     def ranked(self, extents: Mapping[Var, float], count: int) -> list[Tile]:
         """The best tiles for a region, and with them the best of each other kind that is not far behind."""
@@ -120,6 +130,12 @@ class TileModel:
         if offsets == list(range(offsets[0], offsets[0] + lanes)):
             return 1
         return 1 + 2 * ceil(span / lanes) if span <= 4 * lanes else 2.5 * lanes
+
+    def axis_across(self, vector: Var | None) -> Var | None:
+        """The axis along which the memory lies of an operand that the vector has to gather."""
+        gathered = [a for a in self.profile.accesses if self.load_cost(a, vector) > 2 * self.lanes and a.indices]
+        axes = [axis for a in gathered for axis, slope in a.indices[-1].slopes.items() if abs(slope) == 1]
+        return next((axis for axis in axes if axis is not vector and self.profile.extents[axis] >= self.lanes), None)
 
     def packings(self, axis: Var | None, *, is_vector: bool) -> list[Packing]:
         """The operands that move with this axis of the tile, and that other tiles use again."""
@@ -196,8 +212,10 @@ class TileModel:
         )
         if tile.vector in stage.axes and tile.row_axis in stage.axes[-1:] and self.lanes % tile.rows:
             step *= 1.05  # An epilogue's vectors run along the rows, and would not line up with the tiles.
-        stores = vectors * rows * (1 if tile.vector is None or tile.vector in stage.axes[-1:] else tile.lanes)
-        if stage.reduction is None:
+        stores = vectors * rows * (1 if tile.vector is None or tile.vector in stage.axes[-1:] else 6 * tile.lanes)
+        if stage.reduction:
+            stores = min(stores, vectors * rows * tile.lanes)  # These go to a small buffer, which stays in the cache.
+        else:
             # Wider steps share the loop's overhead and hide latency, until they run out of registers.
             return (
                 step

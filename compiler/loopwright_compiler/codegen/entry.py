@@ -110,10 +110,9 @@ class _Entries:
 
         body = when(routine.has_work, routine.body)
         inner, arguments = emitter.outline(body, with_pool=True)
+        inner.splits_stages = True
         inner.emit(body)
-        inner.function.do("ret void")
-        inner.function.define(f"@{name}")
-        function.call(f"@{name}", [workspace, *arguments])
+        function.call(inner.finish(name), [workspace, *arguments])
         function.do(f"ret {values.of(Load(FAULT_FLAG, ()))}")
         function.define(f"{_PREFIX}{name}", "i32", exported=True)
         return build.select(routine.has_work, inner.workspace, ZERO)

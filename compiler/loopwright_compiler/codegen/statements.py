@@ -12,7 +12,7 @@ from loopwright_compiler.codegen.memory import Mask, dense_start, has_masked_acc
 from loopwright_compiler.codegen.text import Function, Module, Value, element_type, integer, like, memory_type
 from loopwright_compiler.codegen.values import Storage, Values, Vector
 from loopwright_compiler.ir import build, stmt
-from loopwright_compiler.ir.expr import ZERO, Buffer, Const, Expr, Fold, Load, Var
+from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Buffer, Const, Expr, Fold, Load, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.folds import as_statement
 from loopwright_compiler.ir.stmt import Allocate, Block, For, If, Lanes, Let, Produce, Stmt, Store
@@ -49,6 +49,8 @@ class Emitter:
         self.values = Values(self.function, target.isa, self._fold)
         self.scratch = Value("ptr", 0, "null")
         self.pool: Value | None = None
+        self.splits_stages = False
+        """Gives each stage a function, since LLVM's time grows faster than a function's length."""
         self.workspace: Expr = ZERO
         self._taken: Expr = ZERO
         self._frame = 0
@@ -102,7 +104,7 @@ class Emitter:
             case Allocate():
                 self._allocate(statement)
             case Produce(_, body):
-                self.emit(body)
+                self._call_apart(body) if self.splits_stages else self.emit(body)
             case stmt.Launch() | stmt.Barrier() | stmt.AllReduce():
                 raise CompilerBug(f"a {type(statement).__name__} reached the code generator for CPUs")
             case _:
@@ -239,13 +241,28 @@ class Emitter:
         self._allocate(last, earlier) if isinstance(last, Allocate) else self.emit(last)
         self.workspace, self._taken = build.maximum(elsewhere, growth + self.workspace), self._taken - growth
 
+    def _call_apart(self, statement: Stmt) -> None:
+        inner, arguments = self.outline(statement, with_pool=True)
+        inner.emit(statement)
+        self.function.call(inner.finish("stage"), [self._free_scratch(), *arguments])
+        self.workspace = build.maximum(self.workspace, inner.workspace)
+        self.values.forget(FAULT_FLAG, *changed_buffers(statement))
+
+    def finish(self, role: str) -> str:
+        """Ends a function that returns nothing, and gives its name."""
+        self.function.do("ret void")
+        self.function.define(name := self.function.module.fresh_name(role))
+        return name
+
+    def _free_scratch(self) -> Value:
+        return self.function.offset(self.scratch, "i8", self.values.of(self._taken))
+
     def _parallel(self, loop: For, pool: Value) -> None:
         inner, captured = self.outline(replace(loop, start=ZERO, stop=ZERO), with_pool=False)
         inner._loop(loop.variable, inner.function.parameter("i64"), inner.function.parameter("i64"), loop.body)
-        inner.function.do("ret void")
-        inner.function.define(body := self.function.module.fresh_name("steps"))
+        body = inner.finish("steps")
         values, threads = self.values, self._target.threads
-        scratch = self.function.offset(self.scratch, "i8", values.of(self._taken))
+        scratch = self._free_scratch()
         self.workspace = build.maximum(self.workspace, inner.workspace * threads)
         span = values.of(loop.start), values.of(loop.stop)
         sharing.run_shared(self.function, pool, threads, span, body, (scratch, values.of(inner.workspace)), captured)

@@ -54,6 +54,8 @@ class Vector:
     variable: Var
     mask: Mask
     is_counted: bool = True
+    wider: Vector | None = None
+    """The lanes that these were picked from. What was emitted for those serves these too."""
 
     @property
     def width(self) -> int:
@@ -126,8 +128,14 @@ class Values:
     def varies(self, expr: Expr) -> bool:
         return self.vector is not None and self.vector.variable in expr.variables
 
-    def _key(self, expr: Expr) -> Hashable:
+    def _emitted(self, expr: Expr) -> Value | None:
         lanes = self.vector if self.varies(expr) else None
+        value = self._known.get(self._key(expr, lanes))
+        while value is None and lanes and (lanes := lanes.wider):
+            value = self._known.get(self._key(expr, lanes))
+        return value
+
+    def _key(self, expr: Expr, lanes: Vector | None) -> Hashable:
         if not expr.buffers and not (lanes and expr.from_data):
             return (expr, lanes.variable, lanes.width) if lanes else expr
         version = max([self._changed.get(buffer, 0) for buffer in expr.buffers], default=0)
@@ -144,11 +152,11 @@ class Values:
     def of(self, expr: Expr) -> Value:
         if isinstance(expr, Const):
             return Value(element_type(expr.dtype), 0, literal(expr.value, expr.dtype))
-        key = self._key(expr)
-        value = self._known.get(key)
+        value = self._emitted(expr)
         if value is None:
-            value = self._emit(expr)
-            self._known[key] = value
+            lanes = self.vector if self.varies(expr) else None
+            value = self._emit(expr, lanes)
+            self._known[self._key(expr, lanes)] = value
         return value
 
     def widened(self, value: Value, lanes: int) -> Value:
@@ -158,8 +166,7 @@ class Values:
             else self._remembered((value, lanes), lambda: self.function.splat(value, lanes))
         )
 
-    def _emit(self, expr: Expr) -> Value:
-        lanes = self.vector if self.varies(expr) else None
+    def _emit(self, expr: Expr, lanes: Vector | None) -> Value:
         if lanes and (constants := lanes.constants(expr)) is not None:
             return vector(element_type(expr.dtype), [literal(constant, expr.dtype) for constant in constants])
         match expr:
@@ -170,16 +177,19 @@ class Values:
             case Fold(reduction, item):
                 with self.lanes(lanes):
                     values = self._fold(expr)
-                self._known.update({self._key(Fold(reduction, n)): value for n, value in enumerate(values)})
+                self._known.update({self._key(Fold(reduction, n), lanes): value for n, value in enumerate(values)})
                 return values[item]
             case Op("select", (condition, then, otherwise)):
                 return self._select(condition, then, otherwise, lanes)
             case Op("dot", (a, b, c, d)):
                 products = pairwise_dot(self.function, self._pairs(a, c, lanes), self._pairs(b, d, lanes), self._isa)
                 return products if lanes else self.function.let("i32", 0, f"extractelement {products}, i32 0")
+            case Op("after", (value, *first)):
+                for operand in first:
+                    self.of(operand)
+                return self.widened(self.of(value), lanes.width if lanes else 0)
             case Op("fault"):
                 self.function.store(integer(1, "i32"), self.storage[FAULT_FLAG].pointer, 4)
-                self.forget(FAULT_FLAG)
                 return self.of(build.constant(0, expr.dtype))
             case Op("nonneg", (index,)) if lanes and (test := self._narrow_test(index, lanes)):
                 return test
@@ -262,7 +272,7 @@ class Values:
 
     def _is_harmless(self, expr: Expr, seen: set[Expr]) -> bool:
         """Whether emitting it here touches no memory that is not known to be there."""
-        if not expr.buffers or expr in seen or self._key(expr) in self._known:
+        if not expr.buffers or expr in seen or self._emitted(expr):
             return True
         seen.add(expr)
         if isinstance(expr, Load):
@@ -274,8 +284,6 @@ class Values:
     def _select(self, condition: Expr, then: Expr, otherwise: Expr, lanes: Vector | None) -> Value:
         width = lanes.width if lanes else 0
         test = self.of(condition)
-        if then is otherwise:
-            return self.widened(self.of(then), width)
         if self._is_harmless(then, set()) and self._is_harmless(otherwise, set()):
             return self.function.select(test, *[self.widened(self.of(branch), width) for branch in (then, otherwise)])
         if not test.lanes:
@@ -325,7 +333,7 @@ class Values:
             else:
                 holds = self.widened(self.of(part), lanes.width)
                 test = holds if test is None else self.function.select(test, holds, like(holds, "false"))
-        return replace(lanes, mask=Mask(possible, test), is_counted=False) if any(possible) else None
+        return replace(lanes, mask=Mask(possible, test), is_counted=False, wider=lanes) if any(possible) else None
 
     def any_lane(self) -> Value:
         assert self.vector is not None

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.build import cofactor, linear_parts, maximum, minimum
-from loopwright_compiler.ir.expr import ZERO, Const, Expr, Op, Sum, Var
+from loopwright_compiler.ir.expr import ONE, ZERO, Const, Expr, Op, Sum, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.simplify import simplify
-from loopwright_compiler.ir.walk import substituter
+from loopwright_compiler.ir.walk import nodes, substituter
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,29 +143,59 @@ class Iterations:
 
 def _narrowed(span: Interval, variable: Var, conditions: Sequence[Expr]) -> Interval:
     first, last = span.first, span.last
-    for condition in conditions:
+    for condition in [part for whole in conditions for part in _as_inequalities(whole)]:
         least, greatest = solve(condition, variable)
         first = first if least is None else maximum(first, least)
         last = last if greatest is None else minimum(last, greatest)
     for condition in conditions:
         match condition:
-            case Op("eq", (Op("mod", (dividend, Const(period))), Const(residue))):
-                pass
-            case Op("invert", (Op("eq", (Op("mod", (dividend, Const(2 as period))), Const(0 | 1 as other))),)):
-                residue = 1 - other
-            case Op("eq", (left, right)) if left.dtype.is_integer:
-                equal = _narrowed(Interval(first, last), variable, [left <= right, left >= right])
-                first, last = equal.first, equal.last
-                continue
             case Op("invert", (Op("eq", (left, right)),)) if left.dtype.is_integer:
                 excluded = variable - (left - right)
                 first, last = first + int(first is excluded), last - int(last is excluded)
-                continue
+        for offset, period, residues in _periodic(condition, variable):
+            # An end whose residue is ruled out moves inward to the nearest that is not.
+            ahead, behind = (first + offset) % period, (last + offset) % period
+            forward = build.select(
+                ahead > residues.last, period - ahead + residues.first, maximum(residues.first - ahead, 0)
+            )
+            back = build.select(
+                behind < residues.first, period + behind - residues.last, maximum(behind - residues.last, 0)
+            )
+            first, last = first + build.select(period > 0, forward, ZERO), last - build.select(period > 0, back, ZERO)
+    return Interval(first, last)
+
+
+def _as_inequalities(condition: Expr) -> tuple[Expr, ...]:
+    match condition:
+        case Op("eq", (left, right)) if left.dtype.is_integer:
+            return left <= right, left >= right
+    return (condition,)
+
+
+def _periodic(condition: Expr, variable: Var) -> Iterator[tuple[Expr, Expr, Interval]]:
+    """Offsets, periods and the intervals in which the condition keeps `(variable + offset) % period`, if positive."""
+    for atom in nodes([condition]):
+        match atom:
+            case Op("mod", (dividend, period)) if variable not in period.variables:
+                pass
             case _:
                 continue
-        if isinstance(offset := dividend - variable, Const):
-            first, last = first + (residue - first - offset) % period, last - (last + offset - residue) % period
-    return Interval(first, last)
+        # A digit further up, as in `i // 4 % 2`, stands for a run of residues.
+        run: Expr = ONE
+        match dividend:
+            case Op("floordiv", (inner, Const(size))):
+                dividend, run = inner, Const(size)
+        residues = Interval.of_extent(period)
+        match condition:
+            case Op("invert", (Op("eq", (left, value)),)) if left is atom:
+                allowed = Interval(residues.first + int(value is ZERO), residues.last - int(value is residues.last))
+            case _:
+                ends = [solve(part, atom) for part in _as_inequalities(condition)]
+                firsts, lasts = [[limit for end in ends if (limit := end[side]) is not None] for side in (0, 1)]
+                allowed = Interval(maximum(residues.first, *firsts), minimum(residues.last, *lasts))
+        offset = dividend - variable
+        if allowed != residues and all(variable not in e.variables for e in (offset, allowed.first, allowed.last)):
+            yield offset, period * run, Interval(allowed.first * run, (allowed.last + 1) * run - 1)
 
 
 def _tightest(bounds: Iterable[Expr | None], upward: bool) -> Expr | None:
@@ -241,8 +271,10 @@ class _Elimination:
         extremes = [term for term in varying if build.is_op(term[0], "min") or build.is_op(term[0], "max")]
         if len(varying) > 1 and 0 < len(extremes) <= 4:
             # In `x + min(4, N - x)` the two ends of x cancel only inside the min.
-            atom, coefficient = extremes[-1]
-            join = _tightest if (build.is_op(atom, "min") == (coefficient > 0)) == upward else _loosest
+            # Cases that must all be covered go first, so that each may then choose its own tightest bound.
+            joins = {term: (build.is_op(term[0], "min") == (term[1] > 0)) == upward for term in reversed(extremes)}
+            atom, coefficient = term = min(joins, key=joins.__getitem__)
+            join = _tightest if joins[term] else _loosest
             return join([self.bound(expr + (case - atom) * coefficient, upward) for case in atom.children], upward)
         # Terms that all move one way reach their ends together.
         if len(varying) == 1 or self._variable is None or self._all_rise_or_all_fall(varying):

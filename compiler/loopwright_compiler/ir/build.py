@@ -356,6 +356,8 @@ def _bitwise(name: str, fold: Callable[[int, int], int]) -> Callable[[Expr, Expr
             and not right.value & right.value + 1
         ):
             return _remainder(left, right + 1)
+        if name == "and" and isinstance(right, Const) and 0 < right.value < 2**62 and not right.value & right.value - 1:
+            return left // right % 2 * right
         return Op(name, (left, right), INDEX)
 
     return rule

@@ -223,6 +223,7 @@ class Op(Expr):
     """An operation of the language (`tree.Operation`, with `gt`, `ge` and `ne` rewritten), or one of these:
 
     select(c, a, b)   evaluates only the branch that it takes
+    after(a, b, ...)  a, but evaluates the others first, whether or not `a` needs them
     cast(a)           converts to the node's type;  bitcast(a) keeps the bits
     fma(a, b, c)      a * b + c, rounded once
     dot(a, b, c, d)   a * b + c * d in i32, for operands that fit in i16

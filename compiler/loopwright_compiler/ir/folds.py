@@ -1,9 +1,27 @@
-"""A reduction inside an expression, as statements."""
+"""The steps of a reduction, and a reduction inside an expression as statements."""
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.expr import ZERO, Buffer, Expr, Load, Reduction
+from loopwright_compiler.ir.expr import ZERO, Buffer, Expr, Load, Reducer, Reduction, Var
 from loopwright_compiler.ir.stmt import For, Stmt, Store, Write, block, when
-from loopwright_compiler.ir.walk import substituter
+from loopwright_compiler.ir.walk import nodes, substituter
+
+
+def combined(
+    reducer: Reducer, left: tuple[Expr, ...], right: tuple[Expr, ...], *, in_order: bool = False
+) -> tuple[Expr, ...]:
+    formulas = reducer.advance if in_order else reducer.combine
+    replace = substituter(dict(zip((*reducer.left, *reducer.right), (*left, *right), strict=True)))
+    first, *rest = map(replace, formulas)
+    # The reducer's branches must not decide whether its operands are evaluated: that would depend on the order.
+    eager = [
+        expr for expr in (*left, *right) if expr.buffers and not (isinstance(expr, Load) and len(expr.buffers) == 1)
+    ]
+    return (build.apply("after", first, *eager) if eager and not _is_strict(reducer, formulas) else first, *rest)
+
+
+def _is_strict(reducer: Reducer, formulas: tuple[Expr, ...]) -> bool:
+    used = frozenset[Var]().union(*[formula.variables for formula in formulas])
+    return used.issuperset(reducer.right) and not any(build.is_op(node, "select") for node in nodes(formulas))
 
 
 def as_statement(reduction: Reduction, indices: tuple[Expr, ...]) -> tuple[Stmt, list[Buffer]]:
@@ -14,9 +32,8 @@ def as_statement(reduction: Reduction, indices: tuple[Expr, ...]) -> tuple[Stmt,
     def store(values: tuple[Expr, ...]) -> Stmt:
         return Store(tuple([Write(buffer, indices, value) for buffer, value in zip(buffers, values, strict=True)]))
 
-    operands = (*[Load(buffer, indices) for buffer in buffers], *reduction.terms)
-    advance = substituter(dict(zip((*reducer.left, *reducer.right), operands, strict=True)))
-    body = when(build.in_turn(reduction.conditions), store(tuple(map(advance, reducer.advance))))
+    state = tuple([Load(buffer, indices) for buffer in buffers])
+    body = when(build.in_turn(reduction.conditions), store(combined(reducer, state, reduction.terms, in_order=True)))
     for variable, extent in zip(reduction.variables[::-1], reduction.extents[::-1], strict=True):
         body = For(variable, ZERO, extent, body, reduces=True)
     return block([store(reducer.identity), body]), buffers

@@ -41,6 +41,7 @@ def _fused_multiply_add(a: Array, b: Array, c: Array) -> Any:
 
 
 _OPERATIONS: Final[dict[str, Callable[..., Any]]] = {
+    "after": lambda value, *_: value,
     "add": np.add,
     "sub": np.subtract,
     "mul": lambda first, *rest: math.prod(rest, start=first),

@@ -9,7 +9,7 @@ from typing import Protocol, TypeAlias
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bounds import Interval, Iterations, solve
-from loopwright_compiler.ir.expr import FALSE, TRUE, ZERO, Expr, Op, Var
+from loopwright_compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Var
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import NOTHING, THREAD_INDICES, For, Lanes, Let, Stmt, when
 from loopwright_compiler.ir.walk import substitute
@@ -133,7 +133,7 @@ class Nest:
         stops, left = [self._uniform(loop, frontier) if together else loop.stop], list[Guard]()
         is_blocked = any(self._is_due(guard, frontier) for guard in frontier.guards)
         for guard in frontier.guards:
-            relaxed = _relaxed(guard.condition, unbound) if variable in guard.condition.variables else None
+            relaxed = self._relaxed(guard.condition, unbound) if variable in guard.condition.variables else None
             least, greatest = (None, None) if relaxed is None else solve(relaxed, variable)
             # Idle lanes of an accumulator may be overwritten, so the lanes of a vector are cut only by the region.
             if loop.kind == "lanes" and guard.counts_term:
@@ -190,14 +190,16 @@ class Nest:
             variable, value, launched, body(replace(frontier, place=place, unbound=frontier.unbound - {variable}))
         )
 
-
-def _relaxed(condition: Expr, inner: frozenset[Var]) -> Expr | None:
-    """What must hold for the condition to hold at some step of the inner loops, which start at 0 or later."""
-    variables = condition.variables & inner
-    if not variables:
-        return condition
-    if not isinstance(condition, Op) or condition.name != "nonneg" or condition.buffers:
-        return None
-    if any(solve(condition, variable)[1] is None for variable in variables):
-        return None
-    return substitute(condition, dict.fromkeys(variables, ZERO))
+    def _relaxed(self, condition: Expr, inner: frozenset[Var]) -> Expr | None:
+        """What must hold for the condition to hold at some step of the inner loops."""
+        variables = condition.variables & inner
+        if variables and condition.buffers:
+            return None
+        stops = {loop.variable: loop.stop for loop in self._loops.loops if isinstance(loop.stop, Const)}
+        likeliest: dict[Var, Expr] = {}
+        for variable in variables:
+            least, greatest = solve(condition, variable)
+            if greatest is None and (least is None or variable not in stops):
+                return None
+            likeliest[variable] = ZERO if greatest is not None else stops[variable] - 1
+        return substitute(condition, likeliest)

@@ -154,10 +154,9 @@ class Realizer:
 
     def _produce(self, plan: Plan, place: Place) -> Stmt:
         region, is_needed = place.regions[plan.name], plan.stage.live
-        is_shared = self._threads.is_shared(plan)
-        if is_shared:
+        if self._threads.is_shared(plan):
             place = replace(place, threads={}, idle=())
-        elif not place.idle:
+        if not place.idle:
             window = slide(region, place.loops[self._storage_depths[plan.name] :], place.facts)
             if window.foldable is not None:
                 view = self._views[self._storage_of(plan)[0]]

@@ -86,7 +86,7 @@ class Threads:
                 raise refusal(f'{cause}; compute it inside the block loops, with store_in("shared")', mark.at)
             if mark.thread_indices and scope == "local":
                 self._check_local(plan, mark, loop in plan.reducing)
-        for reader in self._sites.readers[plan.name] if scope == "local" else ():
+        for reader in self._sites.readers[plan.name] if scope == "local" and self._thread_loops(around) else ():
             inside = [site.stage for site in self._sites.around[reader.name] if site.stage] + [reader.name]
             hosts = {site.stage for site in around}
             for name in inside:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bounds import Box, Interval
-from loopwright_compiler.ir.expr import TRUE, Expr, Var
+from loopwright_compiler.ir.expr import TRUE, ZERO, Expr, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import substitute
@@ -48,7 +48,9 @@ def slide(region: Box, between: Sequence[Enclosing], facts: Facts) -> Window:
             continue
         if (new := _beyond_last_step(span, variable, facts.assume(~is_first))) is not None:
             is_first = _carried(span, between[: depth + 1], [*steering, *_ends(region, moving[0])], facts) & is_first
-            first, last = build.select(is_first, span.first, new.first), build.select(is_first, span.last, new.last)
+            # With the moving part outside the choice, the window's length still has a constant bound.
+            pairs = (span.first, new.first), (span.last, new.last)
+            first, last = [old + build.select(is_first, ZERO, simplify(end - old, facts)) for old, end in pairs]
             spans[moving[0]] = Interval(simplify(first, facts), simplify(last, facts))
             reuses.append(moving[0])
     return Window(tuple(spans), build.all_of(conditions), reuses[0] if reuses else None)

@@ -48,6 +48,7 @@ def assemble(operator: tree.Operator, sizes: Mapping[str, int], constant: Iterab
         results=translator.results,
         constants=frozenset([tensor.buffer for tensor in translator.inputs if tensor.buffer.name in constant]),
         stages=tuple([with_guards(stage, guarded) for stage in stages]),
+        at_their_reads=_unread_copies(stages, translator.expanded),
         has_work=has_work,
         facts=facts,
         requirements=tuple(checks.requirements),
@@ -66,6 +67,18 @@ def _stages(operator: tree.Operator, translator: Translator) -> list[Stage]:
         inner = {variable: names[origin] for variable, origin in translator.origins.items() if origin is not own}
         stages += extract_reductions(stage, inner, translator.data_bound, translator.numbering)
     return stages
+
+
+def _unread_copies(stages: Sequence[Stage], expanded: set[str]) -> frozenset[str]:
+    """The expanded stages that no result reads as a stage, with the reductions that were taken out of them."""
+    read, behind, unread = set[Buffer](), set[Buffer](), set[str]()
+    for stage in reversed(stages):
+        if stage.results or not read.isdisjoint(stage.buffers):
+            read |= stage.reads
+        elif stage.name in expanded or not behind.isdisjoint(stage.buffers):
+            behind |= stage.reads
+            unread.add(stage.name)
+    return frozenset(unread)
 
 
 def _literal(text: str) -> str:

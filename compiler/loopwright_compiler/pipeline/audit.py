@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FAULT_FLAG, Buffer, Const, Expr, Fold, Load, Op, Reduction
-from loopwright_compiler.ir.walk import rewriter
+from loopwright_compiler.ir.walk import rewriter, substituter
 from loopwright_compiler.pipeline.reducers import simple_reducer
 from loopwright_compiler.pipeline.stage import Numbering, Pipeline, Stage, Tensor
 from loopwright_runtime.dtypes import I32
@@ -70,7 +70,10 @@ class _Auditor:
 
     def shadow(self, stage: Stage) -> Stage | None:
         shared = [self._in_reduction(stage.reduction)] if stage.reduction else []
-        values = tuple([self._quiet(_worst([*shared, self._fault(value)])) for value in stage.values])
+        # With `init`, whether a read is reached may depend on the reduction's outcome.
+        state = enumerate(stage.reduction.reducer.left) if stage.reduction else ()
+        outcome = substituter({variable: Fold(stage.reduction, n) for n, variable in state if stage.reduction})
+        values = tuple([self._quiet(_worst([*shared, outcome(self._fault(value))])) for value in stage.values])
         if all(value is _NO_FAULT for value in values):
             return None
         buffers = tuple([self.numbering.buffer(f"{buffer.name}.fault", I32) for buffer in stage.buffers])

@@ -6,7 +6,6 @@ from typing import Final
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Const, Expr, Reducer
-from loopwright_compiler.ir.walk import substituter
 from loopwright_compiler.pipeline.stage import Numbering
 from loopwright_runtime.dtypes import BOOL, DType
 
@@ -57,10 +56,3 @@ def search_reducer(kind: str, dtype: DType, counter: DType, numbering: Numbering
     return Reducer(
         (best, place), (value, position), choose((wins | wins_tie) & (position >= 0)), choose(wins), identity
     )
-
-
-def combined(
-    reducer: Reducer, left: tuple[Expr, ...], right: tuple[Expr, ...], *, in_order: bool = False
-) -> tuple[Expr, ...]:
-    replace = substituter(dict(zip((*reducer.left, *reducer.right), (*left, *right), strict=True)))
-    return tuple(map(replace, reducer.advance if in_order else reducer.combine))

@@ -99,6 +99,8 @@ class Pipeline:
     results: tuple[Tensor, ...]
     constants: frozenset[Buffer]
     stages: tuple[Stage, ...]
+    at_their_reads: frozenset[str]
+    """The stages that are read only at indices from data. They are computed at each such read, and have no loops."""
     has_work: Expr
     facts: Facts
     requirements: tuple[Requirement, ...]

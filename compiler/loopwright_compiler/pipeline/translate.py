@@ -22,11 +22,12 @@ from loopwright_compiler.ir.expr import (
     Var,
 )
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.folds import combined
 from loopwright_compiler.ir.simplify import proves
 from loopwright_compiler.ir.walk import nodes, substituter
 from loopwright_compiler.language import tree
 from loopwright_compiler.language.tree import DATA_LOOP_LIMIT, INDEX
-from loopwright_compiler.pipeline.reducers import combined, search_reducer, simple_reducer
+from loopwright_compiler.pipeline.reducers import search_reducer, simple_reducer
 from loopwright_compiler.pipeline.stage import FIRST_STAGE_ID, Numbering, Stage, Tensor
 from loopwright_runtime.dtypes import I32, I64
 from loopwright_runtime.errors import OperatorError
@@ -83,6 +84,11 @@ class Translator:
 
     def fault_number(self, fault: Fault) -> int:
         return self.faults.setdefault(fault, len(self.faults) + 1)
+
+    @property
+    def expanded(self) -> set[str]:
+        """The stages whose definitions have been put in place of a read."""
+        return {stage.names[0] for stage, _ in self._expansions}
 
     def is_from_data(self, index: Expr) -> bool:
         return index.from_data or not self.data_bound.isdisjoint(index.variables)
@@ -177,9 +183,8 @@ class Translator:
             self._expansions[stage, indices] = _Scope(dict(zip(stage.variables, indices, strict=True)), expanded=True)
         value = self._expr(stage.values[item], self._expansions[stage, indices])
         # A read evaluates its indices, and meets their faults, even if the definition has no use for them.
-        for index in [index for index in indices if FAULT_FLAG in index.buffers]:
-            value = build.select(build.apply("within", index, 1), value, value)
-        return value
+        faulting = [index for index in indices if FAULT_FLAG in index.buffers]
+        return build.apply("after", value, *faulting) if faulting else value
 
     def _reduction(self, source: tree.Reduction, scope: _Scope) -> tuple[Reduction, tuple[Expr, ...]]:
         """The reduction, and its values as functions of its final state."""

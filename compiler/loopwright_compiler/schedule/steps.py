@@ -127,6 +127,12 @@ def apply_statement(schedule: Schedule, statement: syntax.Statement) -> Schedule
         wanted = {"any loop": "loop", "stages": "list of stages", "word": "quoted word"}.get(kind, kind)
         raise refusal(f"a {wanted} must stand here, as in {step.usage}", argument.at)
 
+    if statement.stage.text in schedule.pipeline.at_their_reads and step.function is not placement.inline:
+        raise refusal(
+            f"{statement.stage} is read only at indices that come from tensor values, so it is computed at each read"
+            " and has no loops; remove this step, or return the stage too, which gives it a shape and storage",
+            statement.at,
+        )
     arguments_of(step, bound, resolve)
     if step.gives == "a stage" and statement.targets[0] in _taken(schedule):
         raise refusal(f"{statement.targets[0]} already names a stage or an input; choose another name", statement.at)
