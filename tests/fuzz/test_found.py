@@ -151,6 +151,11 @@ CASES = {
         sizes={"M": 3, "N": 9},
         gpu=True,
     ),
+    "a guard on a clamped index bounds it": case(
+        "(A: f32[5]) -> f32[9]",
+        "Y[i] = A[clamp(i - 2, 0, 5) - 1] if clamp(i - 2, 0, 5) >= 1 else 0",
+        sizes={},
+    ),
     "a stage is needed on a triangle of its box": case(
         "(A: f32[N]) -> f32[N]",
         "U[k] = 2 * A[k]",

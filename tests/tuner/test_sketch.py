@@ -7,6 +7,7 @@ import pytest
 
 from loopwright_compiler import compile_kernel
 from loopwright_compiler.reference import find_mismatch
+from loopwright_compiler.schedule.steps import apply_schedule
 from loopwright_runtime.host import host_target
 from loopwright_runtime.kernel import Kernel
 from loopwright_tuner import default_schedule
@@ -85,6 +86,14 @@ def test_any_setting_of_the_knobs_is_right(name):
     assert schedules != {default_schedule(problem, HOST)}
     for schedule in sorted(schedules):
         assert_right(problem, schedule)
+
+
+@pytest.mark.parametrize("name", CPU_EXAMPLES)
+def test_every_setting_of_the_knobs_at_full_size_is_a_legal_schedule(name):
+    problem, pick = suite_problem(name), random.Random(name)
+    for _ in range(25):
+        schedule = write_schedule(problem, AVX2, lambda knob: pick.randrange(knob.count))
+        assert apply_schedule(problem.pipeline, schedule).plans
 
 
 OTHERS = {

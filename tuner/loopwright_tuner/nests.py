@@ -76,12 +76,7 @@ class NestWriter:
     def write(self, arrangement: Arrangement) -> None:
         profile, tile, name = self._profile, arrangement.tile, self._name
         axes = profile.stage.axes
-        cut = [
-            axis
-            for axis, length in arrangement.blocks.items()
-            if length < profile.extents[axis] or axis not in profile.fixed
-        ]
-        tasks = [self._peel(axis, arrangement.blocks[axis], "block") for axis in cut]
+        tasks = [self._peel(axis, length, "block") for axis, length in arrangement.blocks.items()]
         self._order += tasks
         task = self._draft.new_loop(name, "task") if len(tasks) > 1 else tasks[0] if tasks else None
         if task:

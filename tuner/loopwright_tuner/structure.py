@@ -10,8 +10,9 @@ from typing import Final, TypeAlias
 
 import numpy as np
 
-from loopwright_compiler.ir.bounds import Interval, Iterations
+from loopwright_compiler.ir.bounds import Iterations
 from loopwright_compiler.ir.expr import Buffer, Const, Expr, Fold, Load, Op, Var
+from loopwright_compiler.ir.interval import Interval
 from loopwright_compiler.ir.numeric import evaluate_index
 from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.language.tree import INDEX
@@ -89,6 +90,9 @@ class Profile:
         """A constant bound on each reduction loop, or infinity."""
         self.points = prod(self.extents[axis] for axis in stage.axes)
         self.terms = prod(self.extents[variable] for variable in self.lengths)
+
+    def lengths_of(self, region: Region) -> dict[Var, float]:
+        return {axis: round(region[axis].length) for axis in self.stage.axes}
 
     def number(self, expr: Expr) -> int:
         """The value of an index in the middle of the domain."""

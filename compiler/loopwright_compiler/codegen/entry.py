@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Final
 
+from loopwright_compiler.codegen.lanes import Storage
 from loopwright_compiler.codegen.statements import Emitter, aligned_bytes
 from loopwright_compiler.codegen.text import Module, Value, integer, memory_type
-from loopwright_compiler.codegen.values import Storage
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Expr, Load, Var
 from loopwright_compiler.ir.stmt import when

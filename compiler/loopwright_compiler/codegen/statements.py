@@ -8,9 +8,10 @@ from typing import Final, NamedTuple, assert_never
 
 from loopwright_compiler.codegen import sharing
 from loopwright_compiler.codegen.invariants import changed_buffers, invariants
+from loopwright_compiler.codegen.lanes import Storage, Vector
 from loopwright_compiler.codegen.memory import Mask, dense_start, has_masked_access
 from loopwright_compiler.codegen.text import Function, Module, Value, element_type, integer, like, memory_type
-from loopwright_compiler.codegen.values import Storage, Values, Vector
+from loopwright_compiler.codegen.values import Values
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Buffer, Const, Expr, Fold, Load, Var
 from loopwright_compiler.ir.facts import Facts

@@ -134,17 +134,24 @@ def negate(condition: Expr) -> Expr:
     return Op("invert", (condition,), BOOL)
 
 
-def conjuncts(condition: Expr) -> tuple[Expr, ...]:
-    """Conditions that together say the same, in an order in which they may be evaluated."""
+def clauses(condition: Expr) -> tuple[Expr, ...]:
+    """The operands of an `and`, lazy or not, in an order in which they may be evaluated."""
     match condition:
         case Op("and", operands):
-            return tuple([part for operand in operands for part in conjuncts(operand)])
+            return tuple([part for operand in operands for part in clauses(operand)])
         case Op("select", (first, then, otherwise)) if otherwise is FALSE:
-            return (*conjuncts(first), *conjuncts(then))
-        case Op("nonneg", (operand,)) if not operand.from_data:
-            if (cases := operands_of_extreme(operand, "min")) is not None:
-                return conjuncts(all_of([nonneg(case) for case in cases]))
+            return (*clauses(first), *clauses(then))
     return () if condition is TRUE else (condition,)
+
+
+def conjuncts(condition: Expr) -> tuple[Expr, ...]:
+    """Its clauses, with `min(a, b) >= 0` taken apart too."""
+    parts: list[Expr] = []
+    for clause in clauses(condition):
+        is_inequality = is_op(clause, "nonneg") and not clause.from_data
+        cases = operands_of_extreme(clause.children[0], "min") if is_inequality else None
+        parts += [clause] if cases is None else conjuncts(all_of([nonneg(case) for case in cases]))
+    return tuple(parts)
 
 
 def is_op(expr: Expr, name: str) -> bool:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Final, Literal, TypeAlias
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.bounds import Box, Interval, Iterations
+from loopwright_compiler.ir.bounds import Iterations
 from loopwright_compiler.ir.expr import ONE, Expr, Load, Op, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import nodes, substituter
 from loopwright_compiler.language.tree import INDEX

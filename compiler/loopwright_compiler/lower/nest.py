@@ -8,8 +8,9 @@ from math import inf
 from typing import Protocol, TypeAlias
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.bounds import Interval, Iterations, solve
+from loopwright_compiler.ir.bounds import Iterations
 from loopwright_compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Var
+from loopwright_compiler.ir.interval import Interval, solve
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import NOTHING, THREAD_INDICES, For, Lanes, Let, Stmt, when
 from loopwright_compiler.ir.walk import substitute

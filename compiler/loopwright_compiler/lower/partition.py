@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from typing import Final
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.bounds import Interval, Iterations, solve
+from loopwright_compiler.ir.bounds import Iterations
 from loopwright_compiler.ir.expr import FALSE, TRUE, Const, Expr, Op, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.interval import Interval, solve
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import (
     Allocate,

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Final
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.bounds import Box, Interval, Iterations
+from loopwright_compiler.ir.bounds import Iterations
 from loopwright_compiler.ir.expr import Const, Expr, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.simplify import simplify
 
 _LARGEST_ROUNDED_UP: Final = 1 << 12

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Final
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.bounds import Box, Interval
 from loopwright_compiler.ir.expr import FALSE, ONE, Buffer, Const, Expr, Var
+from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import (
     BLOCK_INDICES,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from loopwright_compiler.ir.bounds import Box, Interval
 from loopwright_compiler.ir.expr import Buffer, Const, Expr, Load, Var
+from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.stmt import Stmt, Store, Write, map_children, map_expressions
 from loopwright_compiler.ir.walk import rewriter
 from loopwright_compiler.lower.place import Place

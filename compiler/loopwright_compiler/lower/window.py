@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.bounds import Box, Interval
 from loopwright_compiler.ir.expr import TRUE, ZERO, Expr, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import substitute
 from loopwright_compiler.lower.place import Enclosing

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.bounds import Box, Interval
 from loopwright_compiler.ir.expr import FALSE, ZERO, Buffer, Expr, Load, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.simplify import proves, simplify
 from loopwright_compiler.pipeline.reads import RegionRead, regions_read
 from loopwright_compiler.pipeline.stage import Stage

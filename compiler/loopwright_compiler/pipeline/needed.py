@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Final
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.bounds import Interval, Iterations
+from loopwright_compiler.ir.bounds import Iterations
 from loopwright_compiler.ir.expr import FALSE, Expr, Load
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.interval import Interval
 from loopwright_compiler.ir.simplify import proves
 from loopwright_compiler.ir.walk import rewriter, substituter
 from loopwright_compiler.pipeline.domains import Obligation

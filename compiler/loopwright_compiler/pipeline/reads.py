@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.bounds import Box, Ends, Interval, Iterations
+from loopwright_compiler.ir.bounds import Iterations
 from loopwright_compiler.ir.expr import Buffer, Expr, Fold, Load, Op, Reduction, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.interval import Box, Ends, Interval
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.pipeline.stage import Stage
 
@@ -24,7 +25,7 @@ class Context:
         return Context((*self.loops, (variable, extent)), self.conditions)
 
     def given(self, condition: Expr) -> Context:
-        usable = [part for part in build.conjuncts(condition) if not part.from_data and part not in self.conditions]
+        usable = [part for part in build.clauses(condition) if not part.from_data and part not in self.conditions]
         return Context(self.loops, (*self.conditions, *usable))
 
 

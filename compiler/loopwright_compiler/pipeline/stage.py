@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Final
 
-from loopwright_compiler.ir.bounds import Box
 from loopwright_compiler.ir.expr import TRUE, Buffer, Expr, Reduction, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.interval import Box
 from loopwright_runtime.dtypes import DType
 from loopwright_runtime.manifest import Fault
 

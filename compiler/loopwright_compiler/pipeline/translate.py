@@ -204,7 +204,7 @@ class Translator:
                 self.data_bound.add(variables[-1])
             scope.values[loop.variable] = start + variables[-1] * loop.step
             if loop.condition is not None:
-                conditions += build.conjuncts(self._expr(loop.condition, scope))
+                conditions += build.clauses(self._expr(loop.condition, scope))
         if not scope.expanded:
             self.origins[variables[0]] = source
         terms = tuple([self._expr(term, scope) for term in source.terms])

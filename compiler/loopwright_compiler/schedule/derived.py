@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.bounds import Interval, Iterations
+from loopwright_compiler.ir.bounds import Iterations
 from loopwright_compiler.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Reduction, Var
+from loopwright_compiler.ir.interval import Interval
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import rewriter, substituter
 from loopwright_compiler.pipeline.reads import cover, regions_read

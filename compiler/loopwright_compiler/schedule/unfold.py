@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Final
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.bounds import Interval, Iterations
+from loopwright_compiler.ir.bounds import Iterations
 from loopwright_compiler.ir.expr import ZERO, Const, Expr, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.interval import Interval
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.language.tree import Position
 from loopwright_compiler.schedule.state import Fuse, Relation, Split, refusal

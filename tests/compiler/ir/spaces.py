@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from loopwright_compiler.ir.bounds import Interval
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.interval import Interval
 from tests.compiler.ir.raw import VARIABLES, Sampler, built, expression, parse, raw_value
 
 SIZES = ("n", "d")

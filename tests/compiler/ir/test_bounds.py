@@ -5,7 +5,8 @@ import random
 import pytest
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.bounds import Interval, Iterations
+from loopwright_compiler.ir.bounds import Iterations
+from loopwright_compiler.ir.interval import Interval
 from tests.compiler.ir.raw import VARIABLES, Sampler, as_raw, built, expression, raw_value
 from tests.compiler.ir.spaces import SIZES, given, random_space
 
