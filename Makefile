@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 # An editable install compiles no bytecode, and under PYTHONDONTWRITEBYTECODE each trial process would do it afresh.
 BYTE_COMPILE := $(BIN)/python -m compileall -q $(wildcard */loopwright*/)
 
-.PHONY: demo test fuzz lint format clean
+.PHONY: demo test fuzz bench lint format clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ test: $(VENV)/installed-dev
 SEEDS ?= 0..1000
 fuzz: $(VENV)/installed-dev
 	$(BIN)/python -m tests.fuzz --seeds $(SEEDS)
+
+# Tunes the suite and races it against PyTorch, ONNX Runtime and NumPy: make bench BENCH="--budget 10 softmax"
+bench: $(VENV)/installed-bench
+	$(BIN)/python benchmarks/race.py $(BENCH)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -47,3 +51,7 @@ $(VENV)/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	$(BYTE_COMPILE)
 	touch $@ $(VENV)/installed
+
+$(VENV)/installed-bench: $(VENV)/installed
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench]'
+	touch $@

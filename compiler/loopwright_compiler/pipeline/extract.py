@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.bounds import solve
 from loopwright_compiler.ir.expr import TRUE, ZERO, Expr, Fold, Load, Reduction, Var
+from loopwright_compiler.ir.interval import solve
 from loopwright_compiler.ir.walk import rewriter, substituter
 from loopwright_compiler.pipeline.reads import Context, occurrences
 from loopwright_compiler.pipeline.stage import FIRST_STAGE_ID, Numbering, Stage
