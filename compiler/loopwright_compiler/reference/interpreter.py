@@ -61,7 +61,15 @@ class Interpreter:
         self._binding = binding
         self._structure = structure
         self._lookup = lookup
-        self._shapes = {result.name: s for result, s in zip(operator.results, binding.result_shapes, strict=True)}
+        returned = {result.name: s for result, s in zip(operator.results, binding.result_shapes, strict=True)}
+        # All the values of a returned stage cover its shape, returned themselves or not.
+        self._shapes = {
+            name: returned[result]
+            for stage in operator.stages
+            for result in stage.names
+            if result in returned
+            for name in stage.names
+        } | returned
         self._shapes |= {name: array.shape for name, array in binding.inputs.items()}
         self.faults = Faults()
         self.work = 0

@@ -108,6 +108,10 @@ def _contract(block: Block, *factors: Array) -> Array:
         return np.asarray(block.flat(factors[0]).sum(0))
     flat = [block.flat(factor) for factor in factors]
     shape = np.broadcast_shapes(*(factor.shape for factor in flat))
+    if any((len(factor) == 1 or not factor.strides[0]) and np.isinf(factor[0]).any() for factor in flat):
+        # NumPy would take the fixed factor out of the sum, but inf * a + inf * b is not inf * (a + b).
+        left, right = [np.broadcast_to(factor, (shape[0], *factor.shape[1:])) for factor in flat]
+        return np.asarray(sum(a * b for a, b in zip(left, right, strict=True)))
     arguments: list[Any] = []
     for factor in flat:
         axes = [axis for axis, extent in enumerate(factor.shape) if extent != 1]
