@@ -1,9 +1,9 @@
 """What the evaluator needs to know about an operator's tree, whatever the data. No walk here is recursive."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Final, assert_never
+from typing import Final
 
-from loopwright_compiler.language import tree
+from loopwright_compiler.language import tree, walk
 from loopwright_compiler.language.tree import Expr
 
 _LARGEST_INLINED: Final = 32
@@ -11,29 +11,7 @@ _DEEPEST_LAZY: Final = 100
 """Lazy branches are evaluated by recursion, so in a longer chain the first ones are evaluated everywhere."""
 
 
-def parts(node: Expr) -> tuple[Expr, ...]:
-    """Every expression directly inside `node`."""
-    match node:
-        case tree.Constant() | tree.Size() | tree.Scalar() | tree.Variable() | tree.Operand():
-            return ()
-        case tree.Read():
-            return node.indices
-        case tree.Apply():
-            return node.operands
-        case tree.Cast():
-            return (node.operand,)
-        case tree.Conditional():
-            return (node.condition, node.then, node.otherwise)
-        case tree.Reduce():
-            reducer = node.reduction.reducer
-            loops = [part for loop in node.reduction.loops for part in (loop.start, loop.stop, loop.condition) if part]
-            custom = (*reducer.combine, *reducer.identity, *(reducer.init or ())) if reducer else ()
-            return (*loops, *node.reduction.terms, *custom)
-        case _:
-            assert_never(node)
-
-
-def post_order(roots: Iterable[Expr], children: Callable[[Expr], Sequence[Expr]] = parts) -> list[Expr]:
+def post_order(roots: Iterable[Expr], children: Callable[[Expr], Sequence[Expr]] = walk.children) -> list[Expr]:
     """Each node once, after its children."""
     order: list[Expr] = []
     seen: set[Expr] = set()
@@ -85,7 +63,7 @@ class Structure:
                 self.inlined[at] = size
 
     def _describe(self, node: Expr) -> None:
-        inner = parts(node)
+        inner = walk.children(node)
         own = [node] if isinstance(node, tree.Variable) else []
         self.variables[node] = frozenset(own).union(*(self.variables[part] for part in inner))
         self._heights[node] = isinstance(node, tree.Conditional) + max(map(self._heights.__getitem__, inner), default=0)
@@ -130,4 +108,4 @@ class Structure:
         """The parts of `node` that are evaluated before it, in its own scope."""
         if isinstance(node, tree.Conditional) and self.is_lazy(node):
             return (node.condition,)
-        return () if isinstance(node, tree.Reduce) else parts(node)
+        return () if isinstance(node, tree.Reduce) else walk.children(node)
