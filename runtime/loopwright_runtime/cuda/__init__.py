@@ -1,0 +1,1 @@
+"""NVIDIA GPUs. Importing this package touches no driver."""
