@@ -22,6 +22,7 @@ MAX_BYTES: Final = 64 << 20
 _MANIFEST: Final = "manifest.json"
 _OBJECT: Final = "kernel.o"
 _HEADER: Final = "kernel.h"
+_PTX: Final = "kernel.ptx"
 _OPERATOR: Final = "operator.op"
 _SCHEDULE: Final = "kernel.schedule"
 
@@ -32,6 +33,8 @@ class Artifact:
     object_code: bytes
     operator: str
     schedule: str
+    ptx: str | None = None
+    """A GPU kernel's device code, for people and tools. The object code embeds its own copy."""
 
     def __post_init__(self) -> None:
         manifest_json.check(self.manifest)
@@ -60,7 +63,8 @@ class Artifact:
         try:
             document = _verified_document(members)
             texts = members[_OPERATOR].decode(), members[_SCHEDULE].decode()
-            artifact = Artifact(manifest_json.from_json(document), members[_OBJECT], *texts)
+            ptx = members[_PTX].decode() if _PTX in members else None
+            artifact = Artifact(manifest_json.from_json(document), members[_OBJECT], *texts, ptx)
         except (ValueError, RecursionError) as error:
             raise ArtifactError(f"the artifact is malformed: {error}") from None
         # Another release may have written these contents differently, and the artifact must keep its name.
@@ -80,6 +84,8 @@ class Artifact:
             _OPERATOR: self.operator.encode(),
             _SCHEDULE: self.schedule.encode(),
         }
+        if self.ptx is not None:
+            members[_PTX] = self.ptx.encode()
         document = manifest_json.to_json(self.manifest)
         document["format_version"] = FORMAT_VERSION
         document["members"] = {name: _sha256(content) for name, content in members.items()}

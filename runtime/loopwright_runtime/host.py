@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Final
 
+from loopwright_runtime.cuda.target import ARCHITECTURES, AnyTarget, GpuTarget
 from loopwright_runtime.errors import ArtifactError, TargetError
 from loopwright_runtime.jit import llvm
 from loopwright_runtime.manifest import Manifest
@@ -27,10 +28,12 @@ def host_target(threads: int | None = None) -> Target:
     return _on_this_chip(max(runnable, key=lambda isa: isa.vector_bytes), threads)
 
 
-def resolve_target(name: str, threads: int | None = None) -> Target:
+def resolve_target(name: str, threads: int | None = None) -> AnyTarget:
     """`cpu` is this machine. A named instruction set that this machine lacks stands for a generic chip."""
     if name == "cpu":
         return host_target(threads)
+    if architecture := ARCHITECTURES.get(name):
+        return GpuTarget(architecture, launcher_instruction_set(), architecture.usual_multiprocessors)
     choices = ", ".join(["cpu", *INSTRUCTION_SETS])
     if name not in INSTRUCTION_SETS:
         if str(name).partition(":")[0] in ("cuda", "sim"):
@@ -40,12 +43,17 @@ def resolve_target(name: str, threads: int | None = None) -> Target:
     return _on_this_chip(isa, threads) if isa in runnable_instruction_sets() else Target(isa, _thread_count(threads))
 
 
-def tuning_target(name: str, threads: int | None = None) -> Target:
+def tuning_target(name: str, threads: int | None = None) -> AnyTarget:
     """As `resolve_target`, for kernels that will be timed here: a time means nothing unless the threads are real."""
     target, usable = resolve_target(name, threads), usable_threads()
     if target.threads > usable:
         raise TargetError(f"cannot tune for {target.threads} threads, since this process may use only {usable}")
     return target
+
+
+def launcher_instruction_set() -> InstructionSet:
+    """The narrowest for this kind of processor: a GPU kernel's host code gains nothing from wide vectors."""
+    return AARCH64 if _is_native(AARCH64) else X86_64_V3
 
 
 def runnable_instruction_sets() -> tuple[InstructionSet, ...]:
@@ -54,7 +62,7 @@ def runnable_instruction_sets() -> tuple[InstructionSet, ...]:
 
 def require_runnable(manifest: Manifest) -> None:
     """Raise `ArtifactError` unless this machine has every instruction that the kernel may use."""
-    isa = INSTRUCTION_SETS.get(manifest.isa)
+    isa = INSTRUCTION_SETS.get(manifest.launcher or manifest.isa)
     if isa is None:
         cause = "which this release does not know; upgrade Loopwright"
     elif not _is_native(isa):

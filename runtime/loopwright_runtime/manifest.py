@@ -24,6 +24,17 @@ other sizes at 0 it covers `prepare`. `run` takes every input, the constant ones
 The pool calls `task` once for each slot in `[0, slots)`, on any threads, in any order or all at once, and returns when
 all calls have. The tasks share the work among themselves: one that starts late finds none left. With a null pool the
 caller's thread does everything.
+
+For a GPU, `kernel.o` is host code that embeds the PTX and calls the CUDA driver, in whatever context is current.
+`prepare` and `run` take a `CUstream` in the pool's place. Tensors, `prepared` and `workspace` are in device memory,
+the last two aligned to 256 bytes. A negative status is minus a `CUresult`. There are two more functions:
+
+    int32_t load(void);
+    int32_t unload(void);
+
+`load` hands the PTX to the driver. Any thread may call it at any time, and `run` does if nobody has. `prepare` and
+`run` only enqueue work, so a graph can capture them. The exception is a kernel that takes indices from tensor values:
+its `run` waits for the stream to learn of a fault, unless the stream is being captured.
 """
 
 from dataclasses import dataclass
@@ -102,3 +113,9 @@ class Manifest:
     free_sizes: tuple[FreeSize, ...]
     prepare_sizes: tuple[str, ...]
     faults: tuple[Fault, ...]
+    launcher: str | None = None
+    """For a GPU: the instruction set of `kernel.o`, which `features` then belong to."""
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.launcher is not None

@@ -26,7 +26,9 @@ def to_json(value: Any) -> Any:
         case float() if not math.isfinite(value):
             return str(value)
         case _ if is_dataclass(value):
-            return {field.name: to_json(getattr(value, field.name)) for field in fields(value)}
+            # An optional field is left out when empty, so that adding one changes no existing artifact's name.
+            present = [field for field in fields(value) if field.default is not None or getattr(value, field.name)]
+            return {field.name: to_json(getattr(value, field.name)) for field in present}
         case _:
             return value
 
@@ -50,6 +52,7 @@ def from_json(data: dict[str, Any]) -> Manifest:
         free_sizes=tuple(map(_free_size, _items(data, "free_sizes", dict))),
         prepare_sizes=_items(data, "prepare_sizes", str),
         faults=tuple(map(_fault, _items(data, "faults", dict))),
+        launcher=None if data.get("launcher") is None else _field(data, "launcher", str),
     )
     check(manifest)
     return manifest
