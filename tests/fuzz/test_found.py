@@ -170,6 +170,17 @@ CASES = {
         sizes={"N": 10},
         symbolic=("N",),
     ),
+    "a guard bounds one term of an index": case(
+        "(A: f32[M + 1]) -> f32[N]",
+        "Y[j] = sum(A[j % 2 - 1 + k] if 0 <= j % 2 - 1 < 2 else 0 for k in range(M))",
+        sizes={"N": 7, "M": 4},
+        symbolic=("N", "M"),
+    ),
+    "a branch of an index is never taken": case(
+        "(A: f32[1]) -> f32[9]",
+        "Y[i] = A[clamp(i, 0, 1) // 2 - 1 if clamp(i, 0, 1) >= 2 else 0]",
+        sizes={},
+    ),
 }
 
 

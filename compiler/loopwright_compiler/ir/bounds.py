@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.build import cofactor, linear_parts, maximum, minimum
-from loopwright_compiler.ir.expr import ZERO, Const, Expr, Op, Sum, Var
+from loopwright_compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Op, Sum, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.interval import Ends, Interval, narrowed
 from loopwright_compiler.ir.simplify import simplify
@@ -55,12 +55,20 @@ class Iterations:
             return self._simplified(_loosest(cases, upward))
         candidates = [self._eliminated(expr, upward, keep_data), self._by_digits(expr, upward, keep_data)]
         for condition in self._conditions:
-            # A condition on the very expression bounds it outright, which going a variable at a time may miss.
+            # A condition on the expression, or on some of its terms, bounds them outright. Going a variable at a time
+            # may miss that.
             if build.is_op(condition, "nonneg"):
                 shifted = expr + condition.children[0] if upward else expr - condition.children[0]
                 if shifted.variables.isdisjoint(self._ranges) and not shifted.from_data:
                     candidates.append(shifted)
+                elif self._operations(shifted) < self._operations(expr):
+                    candidates.append(self._eliminated(shifted, upward, keep_data))
         return self._simplified(_tightest(candidates, upward))
+
+    def _operations(self, expr: Expr) -> set[Expr]:
+        """The terms that vary and are not plain variables."""
+        atoms = [atom for atom, _ in linear_parts(expr)[0] if not isinstance(atom, Var)]
+        return {atom for atom in atoms if not atom.variables.isdisjoint(self._ranges)}
 
     def _simplified(self, expr: Expr | None) -> Expr | None:
         return None if expr is None else simplify(expr, self._outer)
@@ -69,11 +77,14 @@ class Iterations:
         for atom, coefficient in linear_parts(expr)[0]:
             match atom:
                 case Op("select", (test, then, otherwise)) if not test.variables.isdisjoint(self._ranges):
+                    # A branch that no point takes has bounds too, which may lie anywhere.
+                    known = simplify(test, self.facts)
                     return [
                         Iterations(self._given, self._outer, [*self._conditions, taken])._bound(
                             expr + (branch - atom) * coefficient, upward, keep_data
                         )
-                        for branch, taken in ((then, test), (otherwise, build.negate(test)))
+                        for branch, taken, never in ((then, test, FALSE), (otherwise, build.negate(test), TRUE))
+                        if known is not never
                     ]
         return []
 
