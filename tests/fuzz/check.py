@@ -19,7 +19,7 @@ from loopwright_compiler.simulator import simulate
 from loopwright_runtime.errors import Error, OperatorError, ScheduleError
 from loopwright_runtime.host import resolve_target, runnable_instruction_sets
 from loopwright_runtime.kernel import Kernel
-from loopwright_tuner.sketch import write_schedule
+from loopwright_tuner.schedules import write_schedule
 from loopwright_workers.trials.guarded import GuardedArray, Placement
 from tests.fuzz.case import Failure, Outcome
 from tests.fuzz.coverage import coverage_of

@@ -5,8 +5,8 @@ import re
 
 from loopwright_compiler import translate_schedule
 from loopwright_tuner import default_schedule
+from loopwright_tuner.schedules import write_schedule
 from loopwright_tuner.search import Search
-from loopwright_tuner.sketch import write_schedule
 from loopwright_tuner.space import Space
 from tests.compiler.support import AVX2, example, problem_of
 

@@ -11,7 +11,7 @@ from loopwright_compiler.schedule.steps import apply_schedule
 from loopwright_runtime.host import host_target
 from loopwright_runtime.kernel import Kernel
 from loopwright_tuner import default_schedule
-from loopwright_tuner.sketch import write_schedule
+from loopwright_tuner.schedules import write_schedule
 from tests.compiler.support import AVX2, CPU_EXAMPLES, SUITE, example, problem_of, suite_problem
 
 HOST = host_target(threads=2)

@@ -8,10 +8,10 @@ from optuna.distributions import IntDistribution
 from optuna.trial import TrialState
 
 from loopwright_compiler import Problem
-from loopwright_runtime.target import Target
+from loopwright_runtime.cuda.target import AnyTarget
 from loopwright_tuner.draft import Knob
 from loopwright_tuner.sampler import NeighbourSampler
-from loopwright_tuner.sketch import write_schedule
+from loopwright_tuner.schedules import write_schedule
 from loopwright_tuner.space import Space
 
 # Optuna announces every study and trial on standard error.
@@ -32,7 +32,7 @@ class Search:
     def __init__(
         self,
         problem: Problem,
-        target: Target,
+        target: AnyTarget,
         seed: int = 0,
         history: Iterable[tuple[dict[str, int | str], float | None]] = (),
     ) -> None:

@@ -9,14 +9,12 @@ from dataclasses import replace
 from math import ceil, lcm
 from typing import Final
 
-from loopwright_compiler import Problem
-from loopwright_compiler.depth import deep_recursion
-from loopwright_compiler.ir.expr import FALSE, Buffer, Var
+from loopwright_compiler.ir.expr import Buffer, Var
 from loopwright_runtime.target import Target
 from loopwright_tuner.arrange import Arranger
 from loopwright_tuner.blocks import BlockModel, length_of_piece
 from loopwright_tuner.costs import Costs
-from loopwright_tuner.draft import Chooser, Draft
+from loopwright_tuner.draft import Draft
 from loopwright_tuner.nests import Arrangement, NestWriter, Site, write_packing
 from loopwright_tuner.placing import Placer
 from loopwright_tuner.rewrites import factor_long_reductions, inline_cheap_stages
@@ -27,20 +25,10 @@ _OTHER_CUTS: Final = (2, 0.5, 4, 0.25, 1.5, 16)
 """The numbers of blocks to try along an axis, as multiples of the model's."""
 
 
-def default_schedule(problem: Problem, target: Target) -> str:
-    """The model's first choice at every knob."""
-    return write_schedule(problem, target, lambda _: 0)
-
-
-@deep_recursion()
-def write_schedule(problem: Problem, target: Target, chooser: Chooser) -> str:
-    if problem.pipeline.has_work is FALSE:
-        return ""
-    draft = Draft(problem.pipeline, chooser)
+def write_cpu_schedule(draft: Draft, target: Target) -> None:
     inline_cheap_stages(draft)
     factor_long_reductions(draft, target)
     _Sketch(draft, target).write()
-    return draft.text
 
 
 class _Sketch:
