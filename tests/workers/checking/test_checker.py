@@ -209,8 +209,8 @@ def test_every_example_can_be_checked_with_any_size_at_0_or_1(path, odd):
     operator = parse_operator(path.read_text())
     names = [parameter.size.name for parameter in operator.sizes]
     for name in names:
-        if odd == 0 and operator.name == "resample" and name in ("H", "W"):
-            continue  # An empty image has no edge to repeat.
+        if odd == 0 and (operator.name, name) in {("resample", "H"), ("resample", "W"), ("embedding_bag", "V")}:
+            continue  # An empty image has no edge to repeat, and an empty table no row to pick.
         sizes = dict.fromkeys(names, 3) | {name: odd}
         checker = Checker(operator, sizes)
         [like] = evaluate(operator, sizes, checker.arguments)
