@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from loopwright_runtime.errors import (
     ArtifactError,
+    DeviceError,
     Error,
     OperatorError,
     ScheduleError,
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArtifactError",
+    "DeviceError",
     "Error",
     "Kernel",
     "OperatorError",

@@ -34,6 +34,10 @@ class ArtifactError(Error):
     """An artifact is damaged, too new, or made for another machine."""
 
 
+class DeviceError(Error):
+    """A GPU's driver refused or failed a request."""
+
+
 class TuningError(Error):
     """A job could not start, or ended without a verified kernel."""
 

@@ -8,13 +8,15 @@ from functools import cache
 from pathlib import Path
 from typing import Final
 
-from loopwright_runtime.cuda.target import ARCHITECTURES, AnyTarget, GpuTarget
+from loopwright_runtime.cuda.device import Device, current_device
+from loopwright_runtime.cuda.target import ARCHITECTURES, AnyTarget, Architecture, GpuTarget
 from loopwright_runtime.errors import ArtifactError, TargetError
 from loopwright_runtime.jit import llvm
 from loopwright_runtime.manifest import Manifest
 from loopwright_runtime.target import AARCH64, INSTRUCTION_SETS, X86_64_V3, InstructionSet, Target
 
 MAX_THREADS: Final = 1024
+TARGET_NAMES: Final = ("cpu", *INSTRUCTION_SETS, "cuda", *ARCHITECTURES)
 
 
 def host_target(threads: int | None = None) -> Target:
@@ -28,24 +30,41 @@ def host_target(threads: int | None = None) -> Target:
     return _on_this_chip(max(runnable, key=lambda isa: isa.vector_bytes), threads)
 
 
+def device_target(device: Device, architecture: Architecture | None = None) -> GpuTarget:
+    """One of this machine's GPUs, with its own architecture unless an older one is given."""
+    isa = architecture or device.architecture
+    if not device.runs_all_of(isa):
+        raise TargetError(f"{device} cannot serve as {isa.name}; its own target is {device.architecture.name}")
+    return GpuTarget(isa, launcher_instruction_set(), device.multiprocessors, device.chip, device.l2_bytes)
+
+
 def resolve_target(name: str, threads: int | None = None) -> AnyTarget:
-    """`cpu` is this machine. A named instruction set that this machine lacks stands for a generic chip."""
+    """`cpu` and `cuda` are this machine.
+
+    A named instruction set that this machine lacks stands for a generic chip. So does every named GPU architecture:
+    looking for a device would start the driver, which is slow and does not survive `fork`.
+    """
     if name == "cpu":
         return host_target(threads)
-    if architecture := ARCHITECTURES.get(name):
-        return GpuTarget(architecture, launcher_instruction_set(), architecture.usual_multiprocessors)
-    choices = ", ".join(["cpu", *INSTRUCTION_SETS])
-    if name not in INSTRUCTION_SETS:
-        if str(name).partition(":")[0] in ("cuda", "sim"):
-            raise TargetError(f"the target {name!r} is not supported by this release; choose one of {choices}")
-        raise TargetError(f"unknown target {name!r}; choose one of {choices}")
-    isa = INSTRUCTION_SETS[name]
-    return _on_this_chip(isa, threads) if isa in runnable_instruction_sets() else Target(isa, _thread_count(threads))
+    if name in INSTRUCTION_SETS:
+        isa = INSTRUCTION_SETS[name]
+        is_here = isa in runnable_instruction_sets()
+        return _on_this_chip(isa, threads) if is_here else Target(isa, _thread_count(threads))
+    if name not in TARGET_NAMES:
+        raise TargetError(f"unknown target {name!r}; choose one of {', '.join(TARGET_NAMES)}")
+    if threads is not None and _thread_count(threads) != 1:
+        raise TargetError(f"threads counts a processor's threads, and does not apply to {name}; leave it out")
+    if name == "cuda":
+        return device_target(current_device())
+    architecture = ARCHITECTURES[name]
+    return GpuTarget(architecture, launcher_instruction_set(), architecture.usual_multiprocessors)
 
 
 def tuning_target(name: str, threads: int | None = None) -> AnyTarget:
-    """As `resolve_target`, for kernels that will be timed here: a time means nothing unless the threads are real."""
+    """As `resolve_target`, for kernels that will be timed here: a time means nothing unless the hardware is real."""
     target, usable = resolve_target(name, threads), usable_threads()
+    if isinstance(target, GpuTarget):
+        return device_target(current_device(), target.isa)
     if target.threads > usable:
         raise TargetError(f"cannot tune for {target.threads} threads, since this process may use only {usable}")
     return target

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from loopwright_runtime import host
+from loopwright_runtime.cuda.target import ARCHITECTURES
 from loopwright_runtime.errors import TargetError
 from loopwright_runtime.host import cgroup_quotas, host_target, resolve_target, usable_threads
 from loopwright_runtime.target import INSTRUCTION_SETS
@@ -23,12 +24,18 @@ def test_every_instruction_set_can_be_named(name):
     assert (target.chip == "generic") == (target.isa not in host.runnable_instruction_sets())
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [("cuda", "not supported"), ("cuda:sm_90", "not supported"), ("sim", "not supported"), ("x", "unknown")],
-)
-def test_other_targets_are_refused_with_the_choices(name, cause):
-    with pytest.raises(TargetError, match=f"{cause}.*cpu:aarch64"):
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_every_gpu_architecture_can_be_named(name):
+    target = resolve_target(name)
+    assert (target.isa.name, target.chip, target.threads) == (name, "generic", 1)
+    assert target.launcher in host.runnable_instruction_sets()
+    with pytest.raises(TargetError, match="does not apply"):
+        resolve_target(name, threads=4)
+
+
+@pytest.mark.parametrize("name", ["cuda:sm_70", "cuda:0", "sim", "x", None])
+def test_other_targets_are_refused_with_the_choices(name):
+    with pytest.raises(TargetError, match=r"unknown.*cpu:aarch64, cuda, cuda:sm_75"):
         resolve_target(name)
 
 
