@@ -1,14 +1,19 @@
 """From a request to a job, refusing whatever can be seen to be wrong without compiling."""
 
+import logging
 import math
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Final
 
 from loopwright_compiler import Problem
 from loopwright_service import limits, sources
 from loopwright_service.fleet import Fleet
 from loopwright_service.problems import Refusal
 from loopwright_service.requests import NewJob
-from loopwright_store import JobRequest, Key, Store
+from loopwright_store import Job, JobRequest, Key, Store
+
+_log: Final = logging.getLogger("loopwright.service")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +42,18 @@ def admit(store: Store, order: Order) -> JobRequest:
     _check_memory(order.problem)
     store.operators.add(sources.stored(order.request.source))
     return order.request
+
+
+def warn_if_stranded(job: Job, fleet: Fleet) -> None:
+    """Tell whoever runs the service, since only they can start the worker that it needs."""
+    if obstacle := fleet.obstacle(job):
+        _warn_once(f"job {job.id} is {obstacle}; start one with: loopwright worker --target {job.key.isa}")
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(message: str) -> None:
+    """A client may ask for the same kernel many times a second."""
+    _log.warning("%s", message)
 
 
 def posted_source(store: Store, operator_id: str, missing_status: int) -> str:

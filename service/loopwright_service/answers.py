@@ -32,13 +32,13 @@ class Operator(BaseModel):
 
 
 class Keyed(BaseModel):
-    """What identifies a kernel. Until a worker settles them, a job's target may be `cpu` and its threads null."""
+    """What identifies a kernel. Until a worker settles it, a job's target may be `cpu` or `cuda`."""
 
     operator: str
     sizes: dict[str, int]
     target: str
     chip: str | None
-    threads: int | None
+    threads: int | None = Field(description="Null until a worker settles it. For a GPU, 1.")
     constant: list[str]
     numerics: str
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from loopwright_service.problems import Refusal
+from loopwright_service.requests import GPU_TARGETS
 from loopwright_store import Hardware, Job, Key, Store, Winner
 
 
@@ -49,9 +50,13 @@ class Fleet:
         key = job.key
         if job.state != "queued" or any(map(key.fits, self.living)):
             return None
-        wanted = key.isa if key.threads is None else f"{key.isa} with {key.threads} or more threads"
-        present = sorted({f"{hardware.isa} with {hardware.threads}" for hardware in self.living})
+        wanted = _describe(key.isa, key.threads, " or more threads")
+        present = sorted({_describe(hardware.isa, hardware.threads) for hardware in self.living})
         return f"waiting for a worker for {wanted}; registered: {', '.join(present) or 'none'}"
+
+
+def _describe(isa: str, threads: int | None, unit: str = "") -> str:
+    return isa if threads is None or isa in GPU_TARGETS else f"{isa} with {threads}{unit}"
 
 
 def _only_kind(subject: str, instruction_sets: Iterable[str]) -> str:

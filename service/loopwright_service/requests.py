@@ -6,12 +6,15 @@ from typing import Annotated, Final, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from loopwright_runtime.cuda.target import ARCHITECTURES
 from loopwright_runtime.names import as_identifier
 from loopwright_runtime.target import INSTRUCTION_SETS
 from loopwright_service import limits
 from loopwright_store import DEFAULT_NUMERICS, JobState, Outcome
 
-_TARGETS: Final = ("cpu", *INSTRUCTION_SETS)
+GPU_TARGETS: Final = ("cuda", *ARCHITECTURES)
+
+_TARGETS: Final = ("cpu", *INSTRUCTION_SETS, *GPU_TARGETS)
 _INT64_MAX: Final = (1 << 63) - 1
 
 
@@ -47,9 +50,11 @@ class NewJob(_Body):
     source: str | None = Field(None, description="The operator's text.")
     operator: Name | None = Field(None, description="Instead of `source`, the id of a posted operator.")
     sizes: dict[Identifier, Size] = Field({}, description="Every size that has no default.")
-    target: str = Field("cpu", description="An instruction set, or `cpu` for the workers' own.", examples=[*_TARGETS])
+    target: str = Field(
+        "cpu", description="An instruction set, or `cpu` or `cuda` for the workers' own.", examples=[*_TARGETS]
+    )
     chip: Name | None = Field(None, description="The chip model whose kernels are preferred; by default the workers'.")
-    threads: int | None = Field(None, ge=1, le=limits.THREADS, description="By default the workers'.")
+    threads: int | None = Field(None, ge=1, le=limits.THREADS, description="For CPUs; by default the workers'.")
     constant: list[Identifier] = Field([], description="Inputs that stay the same between calls, and may be repacked.")
     numerics: str = DEFAULT_NUMERICS
     budget_seconds: float = Field(limits.DEFAULT_BUDGET_SECONDS, gt=0, le=limits.BUDGET_SECONDS)
@@ -88,6 +93,15 @@ class NewJob(_Body):
     def _one_operator(self) -> Self:
         if (self.source is None) == (self.operator is None):
             raise ValueError("give exactly one of source (an operator's text) and operator (a posted operator's id)")
+        return self
+
+    @model_validator(mode="after")
+    def _one_thread_drives_a_gpu(self) -> Self:
+        if self.target in GPU_TARGETS:
+            # 1 passes, so that the key in an answer can be sent back as it is.
+            if self.threads not in (None, 1):
+                raise ValueError(f"threads counts a CPU's threads, and means nothing for {self.target}; leave it out")
+            self.threads = 1
         return self
 
 

@@ -21,6 +21,7 @@ def submit_job(body: NewJob, store: TheStore, response: Response) -> answers.Job
     fleet = Fleet.read(store)
     request = admission.admit(store, admission.read(store, fleet, body))
     job = store.jobs.submit(request)
+    admission.warn_if_stranded(job, fleet)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
     return views.job(job, fleet, request.source)
 

@@ -38,7 +38,9 @@ def _find_or_queue(store: Store, body: WantedKernel) -> answers.Kernel | tuple[J
     if kernel := _find(store, fleet, order.request.key, order.request.source):
         return kernel
     request = admission.admit(store, order)
-    return store.jobs.ensure(request, limits.RETRY_SECONDS), request
+    job = store.jobs.ensure(request, limits.RETRY_SECONDS)
+    admission.warn_if_stranded(job, fleet)
+    return job, request
 
 
 def _outcome(store: Store, job: Job, request: JobRequest) -> answers.Kernel | Response:
