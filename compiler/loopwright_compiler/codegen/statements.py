@@ -42,7 +42,8 @@ class _Lease(NamedTuple):
 class Emitter:
     """Emits one function. `workspace` is the number of bytes that it needs at the pointer `scratch`.
 
-    Without a `pool`, as inside a parallel loop, parallel loops run on the thread that reaches them.
+    Without a `pool`, as inside a parallel loop, parallel loops run on the thread that reaches them. The emitters in
+    `gpu` extend this one.
     """
 
     def __init__(self, module: Module, target: Target, facts: Facts) -> None:
@@ -220,14 +221,17 @@ class Emitter:
         pointer = self.function.stack(memory_type(buffer.dtype), count.value, ALIGNMENT)
         self.values.storage[buffer] = Storage(pointer, shape, in_registers)
 
+    def _belongs_on_stack(self, statement: Allocate, size: Expr) -> bool:
+        is_small = isinstance(size, Const) and size.value <= min(_LARGEST_ON_STACK, _LARGEST_FRAME - self._frame)
+        return is_small or statement.scope == "register"
+
     def _allocate(self, statement: Allocate, earlier: tuple[_Lease, ...] = ()) -> None:
         """`earlier` are the allocations whose bodies end with this one. Those that it does not use are free again."""
         buffer, shape, values = statement.buffer, statement.shape, self.values
         size = aligned_bytes(buffer.dtype, shape)
         values.forget(buffer)
         growth: Expr = ZERO
-        is_small = isinstance(size, Const) and size.value <= min(_LARGEST_ON_STACK, _LARGEST_FRAME - self._frame)
-        if is_small or statement.scope == "register":
+        if self._belongs_on_stack(statement, size):
             self._on_stack(buffer, shape, in_registers=statement.scope == "register")
             self._frame += size.value if isinstance(size, Const) and statement.scope != "register" else 0
         else:

@@ -104,7 +104,10 @@ class Function:
         return f"{prefix}{self._count}"
 
     def define(self, name: str, result: str = "void", *, exported: bool = False) -> None:
-        head = f"define {'dso_local' if exported else 'internal'} {result} {name}({', '.join(self._parameters)}) #0 {{"
+        self.define_as(f"{'dso_local' if exported else 'internal'} {result} {name}", "#0")
+
+    def define_as(self, prefix: str, attributes: str) -> None:
+        head = f"define {prefix}({', '.join(self._parameters)}) {attributes} {{"
         self.module.definitions.append("\n".join([head, "entry:", *self._slots, *self._lines, "}"]))
 
     def parameter(self, element: str, attributes: str = "") -> Value:
@@ -155,7 +158,7 @@ class Function:
         if count == 0:
             return pointer
         steps = integer(count) if isinstance(count, int) else count
-        return self.let("ptr", steps.lanes, f"getelementptr {element}, {pointer}, {steps}")
+        return self.let(pointer.element, steps.lanes, f"getelementptr {element}, {pointer}, {steps}")
 
     def load(self, element: str, lanes: int, pointer: Value, alignment: int) -> Value:
         return self.let(element, lanes, f"load {vector_type(element, lanes)}, {pointer}, align {alignment}")
@@ -205,10 +208,10 @@ class Function:
         prologue()
         following, before = self._name(), self.jump(body)
         self.begin(body)
-        counter = self.let("i64", 0, f"phi i64 [{start.name}, %{before}], [{following}, %{latch}]")
+        counter = self.let(start.element, 0, f"phi {start.element} [{start.name}, %{before}], [{following}, %{latch}]")
         yield counter
         self.jump(latch)
         self.begin(latch)
         self.do(f"{following} = add nsw {counter}, 1")
-        self.branch(self.compare("icmp ne", Value("i64", 0, following), stop), body, after)
+        self.branch(self.compare("icmp ne", counter._replace(name=following), stop), body, after)
         self.begin(after)
