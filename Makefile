@@ -8,13 +8,17 @@ BIN := $(VENV)/bin
 # An editable install compiles no bytecode, and under PYTHONDONTWRITEBYTECODE each trial process would do it afresh.
 BYTE_COMPILE := $(BIN)/python -m compileall -q $(wildcard */loopwright*/)
 
-.PHONY: demo test fuzz bench lint format clean
+.PHONY: demo test test-gpu fuzz bench lint format clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest $(TESTS)
+
+# The tests that use a GPU, on a real one; `make test` runs most of them on a mock driver.
+test-gpu: $(VENV)/installed-dev
+	$(BIN)/python -m pytest --real-gpu $(TESTS)
 
 # Random operators and schedules, checked against the reference: make fuzz SEEDS=0..20000
 SEEDS ?= 0..1000
