@@ -107,7 +107,7 @@ class Emitter:
                 self._allocate(statement)
             case Produce(_, body):
                 self._call_apart(body) if self.splits_stages else self.emit(body)
-            case stmt.Launch() | stmt.Barrier() | stmt.AllReduce():
+            case stmt.Launch() | stmt.Barrier() | stmt.AllReduce() | stmt.Copy() | stmt.Commit() | stmt.Wait():
                 raise CompilerBug(f"a {type(statement).__name__} reached the code generator for CPUs")
             case _:
                 assert_never(statement)

@@ -10,14 +10,18 @@ from loopwright_compiler.ir.stmt import (
     AllReduce,
     Barrier,
     Block,
+    Commit,
+    Copy,
     For,
     If,
     Lanes,
     Launch,
     Let,
     Produce,
+    Region,
     Stmt,
     Store,
+    Wait,
     is_nothing,
 )
 from loopwright_runtime.dtypes import BOOL, F32
@@ -126,6 +130,10 @@ class _Printer:
         left = -build.from_parts(tuple([term for term in terms if term[1] < 0]))
         return f"{self.text(left, _ADDITIVE)} < {self.text(expr + left + 1, _ADDITIVE)}"
 
+    def _region(self, region: Region) -> str:
+        first = self.text(Load(region.buffer, region.indices))
+        return first if region.length == 1 else f"{first[:-1]} :+ {region.length}]"
+
     def lines(self, statement: Stmt, depth: int) -> Iterator[str]:
         indent = "  " * depth
         match statement:
@@ -154,8 +162,8 @@ class _Printer:
             case Allocate(buffer, shape, scope, body):
                 yield f"{indent}allocate {buffer.name}: {buffer.dtype.name}[{self._list(shape) or '()'}] in {scope}"
                 yield from self.lines(body, depth)
-            case Produce(stage, body):
-                yield f"{indent}produce {stage}:"
+            case Produce(stage, body, ahead):
+                yield f"{indent}produce {stage}{' ahead' * ahead}:"
                 yield from self.lines(body, depth + 1)
             case Launch(grid, threads, body):
                 yield f"{indent}launch ({self._list(grid)}) blocks of ({self._list(threads)}) threads:"
@@ -165,5 +173,12 @@ class _Printer:
             case AllReduce(buffers, indices, _, axes):
                 elements = self._list(tuple([Load(buffer, indices) for buffer in buffers]))
                 yield f"{indent}reduce {elements} across {self._list(axes)}"
+            case Copy(target, source, condition):
+                zeros = "" if condition is TRUE else f" if {self.text(condition, _OR)} else 0"
+                yield f"{indent}async {self._region(target)} = {self._region(source)}{zeros}"
+            case Commit():
+                yield f"{indent}commit"
+            case Wait(pending):
+                yield f"{indent}wait({pending})"
             case _:
                 assert_never(statement)

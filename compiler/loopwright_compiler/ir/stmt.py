@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import Final, Literal, TypeAlias, assert_never
 
-from loopwright_compiler.ir.expr import Buffer, Const, Expr, Reducer, Var
+from loopwright_compiler.ir.expr import TRUE, Buffer, Const, Expr, Reducer, Var
 
 LoopKind: TypeAlias = Literal["serial", "parallel", "unrolled"]
 
@@ -76,7 +76,10 @@ class Let:
 
 @dataclass(frozen=True, slots=True)
 class Allocate:
-    """Row-major storage that lives as long as the body. The shape uses only the operator's sizes."""
+    """Row-major storage that lives as long as the body. The shape uses only the operator's sizes.
+
+    A shared buffer has bytes of its own for the whole launch, however many statements allocate it.
+    """
 
     buffer: Buffer
     shape: tuple[Expr, ...]
@@ -86,10 +89,11 @@ class Allocate:
 
 @dataclass(frozen=True, slots=True)
 class Produce:
-    """Marks the statements that compute a stage."""
+    """Marks the statements that compute a stage. What is computed `ahead` is not read until after the next barrier."""
 
     stage: str
     body: Stmt
+    ahead: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +123,46 @@ class AllReduce:
     axes: tuple[Var, ...]
 
 
-Stmt: TypeAlias = Store | Block | If | For | Lanes | Let | Allocate | Produce | Launch | Barrier | AllReduce
+@dataclass(frozen=True, slots=True)
+class Region:
+    """`length` elements along a buffer's last axis, of which the first is at `indices`."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    length: int
+
+    def element(self, step: int) -> tuple[Expr, ...]:
+        return (*self.indices[:-1], self.indices[-1] + step) if step else self.indices
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """One thread starts to copy 4, 8 or 16 bytes from global to shared memory. They are aligned only to their element.
+
+    Unless `condition` holds it writes zeros and reads nothing, and `source` may lie anywhere. The copy may finish at
+    any time up to the `Wait` for its group, and nothing may touch `target` until then. Other threads need a barrier
+    after that. So a load and a store will always do in its place.
+    """
+
+    target: Region
+    source: Region
+    condition: Expr = TRUE
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    """Makes a group, which may be empty, of the copies that the thread has started since its last group."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """The thread waits until all its groups have finished, but for the latest `pending`."""
+
+    pending: int
+
+
+Leaf: TypeAlias = Store | Barrier | AllReduce | Copy | Commit | Wait
+Stmt: TypeAlias = Leaf | Block | If | For | Lanes | Let | Allocate | Produce | Launch
 
 BLOCK_INDICES: Final = tuple([Var((1 << 15) + n, f"blockIdx.{axis}") for n, axis in enumerate("xyz")])
 THREAD_INDICES: Final = tuple([Var((1 << 15) + 3 + n, f"threadIdx.{axis}") for n, axis in enumerate("xyz")])
@@ -144,7 +187,7 @@ def when(condition: Expr, then: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
 
 def children(statement: Stmt) -> tuple[Stmt, ...]:
     match statement:
-        case Store() | Barrier() | AllReduce():
+        case Store() | Barrier() | AllReduce() | Copy() | Commit() | Wait():
             return ()
         case Block(statements):
             return statements
@@ -155,7 +198,7 @@ def children(statement: Stmt) -> tuple[Stmt, ...]:
 
 def map_children(statement: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
     match statement:
-        case Store() | Barrier() | AllReduce():
+        case Store() | Barrier() | AllReduce() | Copy() | Commit() | Wait():
             return statement
         case Block(statements):
             return block([change(part) for part in statements])
@@ -193,7 +236,9 @@ def expressions(statement: Stmt) -> tuple[Expr, ...]:
             return (*grid, *threads)
         case AllReduce(_, indices):
             return indices
-        case Block() | Produce() | Barrier():
+        case Copy(target, source, condition):
+            return (*target.indices, *source.indices, condition)
+        case Block() | Produce() | Barrier() | Commit() | Wait():
             return ()
         case _:
             assert_never(statement)
@@ -214,10 +259,37 @@ def map_expressions(statement: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             return replace(statement, value=change(value), stop=change(stop))
         case AllReduce(_, indices):
             return replace(statement, indices=tuple(map(change, indices)))
-        case Allocate() | Launch() | Block() | Produce() | Barrier():
+        case Copy(target, source, condition):
+            target, source = [replace(part, indices=tuple(map(change, part.indices))) for part in (target, source)]
+            return Copy(target, source, change(condition))
+        case Allocate() | Launch() | Block() | Produce() | Barrier() | Commit() | Wait():
             return statement
         case _:
             assert_never(statement)
+
+
+def buffers_read(statement: Stmt) -> frozenset[Buffer]:
+    """Those that this statement itself may read, without its children."""
+    match statement:
+        case Copy(_, source):
+            own: tuple[Buffer, ...] = (source.buffer,)
+        case AllReduce(buffers):
+            own = buffers
+        case _:
+            own = ()
+    return frozenset(own).union(*[expr.buffers for expr in expressions(statement)])
+
+
+def buffers_written(statement: Stmt) -> tuple[Buffer, ...]:
+    """Those that this statement itself writes, without its children."""
+    match statement:
+        case Store(writes):
+            return tuple([write.buffer for write in writes])
+        case Copy(target):
+            return (target.buffer,)
+        case AllReduce(buffers):
+            return buffers
+    return ()
 
 
 def free_variables(root: Stmt) -> frozenset[Var]:
@@ -237,9 +309,7 @@ def free_buffers(root: Stmt) -> frozenset[Buffer]:
     used: set[Buffer] = set()
     allocated: set[Buffer] = set()
     for statement in statements(root):
-        used.update(*[expr.buffers for expr in expressions(statement)])
-        if isinstance(statement, Store):
-            used.update(write.buffer for write in statement.writes)
-        elif isinstance(statement, Allocate):
+        used.update(buffers_read(statement), buffers_written(statement))
+        if isinstance(statement, Allocate):
             allocated.add(statement.buffer)
     return frozenset(used - allocated)

@@ -5,15 +5,28 @@ from dataclasses import dataclass
 from loopwright_compiler.ir.expr import Expr, Var
 from loopwright_compiler.ir.stmt import Stmt
 from loopwright_compiler.pipeline.stage import Pipeline, Requirement, Tensor
+from loopwright_runtime.cuda.target import ARCHITECTURES, Architecture
 
 
 @dataclass(frozen=True, slots=True)
 class Machine:
-    """What lowering needs to know of a target."""
+    """What lowering needs to know of a target. `shared_bytes` are those of one block of a GPU."""
 
     name: str
     vector_bytes: int
     has_gpu: bool = False
+    shared_bytes: int = max([architecture.shared_bytes_per_block for architecture in ARCHITECTURES.values()])
+    has_asynchronous_copies: bool = True
+
+    @staticmethod
+    def of_gpu(architecture: Architecture) -> "Machine":
+        return Machine(
+            architecture.name,
+            vector_bytes=16,
+            has_gpu=True,
+            shared_bytes=architecture.shared_bytes_per_block,
+            has_asynchronous_copies=architecture.capability >= 80,
+        )
 
 
 @dataclass(frozen=True, slots=True, eq=False)

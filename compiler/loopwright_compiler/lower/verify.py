@@ -15,6 +15,8 @@ from loopwright_compiler.ir.stmt import (
     Let,
     Stmt,
     Store,
+    buffers_read,
+    buffers_written,
     children,
     expressions,
 )
@@ -27,14 +29,12 @@ def violations(root: Stmt, sizes: frozenset[Var], scalars: frozenset[Var], tenso
         known = sizes if isinstance(statement, Allocate | Launch) else variables
         for expr in expressions(statement):
             yield from (f"{variable.label} is used outside its loop" for variable in expr.variables - known)
-            yield from (f"{buffer.name} is read outside its storage" for buffer in expr.buffers - buffers)
+        yield from (f"{buffer.name} is read outside its storage" for buffer in buffers_read(statement) - buffers)
+        yield from (f"{b.name} is written outside its storage" for b in buffers_written(statement) if b not in buffers)
         if in_lanes and not isinstance(statement, Store | If | Block):
             yield f"a {type(statement).__name__} is inside vector lanes"
         match statement:
             case Store(writes):
-                yield from (
-                    f"{w.buffer.name} is written outside its storage" for w in writes if w.buffer not in buffers
-                )
                 yield from (
                     f"{w.buffer.name} is given a {w.value.dtype}" for w in writes if w.value.dtype != w.buffer.dtype
                 )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Buffer, Expr, Load, Var
-from loopwright_compiler.ir.stmt import Allocate, Lanes, Stmt, Store, children, expressions, statements
+from loopwright_compiler.ir.stmt import Allocate, Lanes, Stmt, Store, buffers_written, children, expressions, statements
 from loopwright_compiler.ir.walk import nodes
 
 
@@ -12,7 +12,7 @@ def written_buffers(root: Stmt) -> list[Buffer]:
     """Those that `root` writes but does not allocate: the only ones that its copies could race for."""
     inner = list(statements(root))
     private = {statement.buffer for statement in inner if isinstance(statement, Allocate)}
-    written = [write.buffer for statement in inner if isinstance(statement, Store) for write in statement.writes]
+    written = [buffer for statement in inner for buffer in buffers_written(statement)]
     return [buffer for buffer in dict.fromkeys(written) if buffer not in private]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from loopwright_compiler.ir.expr import Buffer, Var
 from loopwright_compiler.ir.numeric import Array
 from loopwright_compiler.ir.stmt import BLOCK_INDICES, THREAD_INDICES
+from loopwright_compiler.simulator.copies import Copies
 from loopwright_compiler.simulator.errors import SimulationError
 from loopwright_compiler.simulator.frame import Frame, Value
 from loopwright_compiler.simulator.memory import Memory
@@ -60,6 +61,7 @@ class Batch:
         self.lanes = len(numbers) * self._threads
         self._stamps, self.next_era = np.zeros(self.lanes, np.int64), era
         self._shared: dict[Buffer, Memory] = {}
+        self.copies = Copies(self.lanes, THREAD)
 
     def frame(self, host: Frame) -> Frame:
         frame = Frame(host.memories, self.lanes, host)

@@ -23,14 +23,16 @@ class Memory:
     """A buffer's elements, flat. With an `owner`, there is a copy for each value of that variable, end to end.
 
     `written` says which elements hold a value. It is None for an input, which has them all and takes no more.
+    `in_flight` says which of them an asynchronous copy has yet to deliver.
     """
 
-    __slots__ = ("data", "in_registers", "name", "owner", "shape", "size", "watches", "written")
+    __slots__ = ("data", "in_flight", "in_registers", "name", "owner", "shape", "size", "watches", "written")
 
     def __init__(self, name: str, shape: tuple[int, ...], data: Array, written: Array | None) -> None:
         self.name, self.shape, self.size, self.data, self.written = name, shape, math.prod(shape), data, written
         self.owner: Hashable | None = None
         self.in_registers = False
+        self.in_flight: Array | None = None
         self.watches: tuple[Watch, ...] = ()
 
     @staticmethod
@@ -57,6 +59,29 @@ class Memory:
 
     def store(self, frame: Frame, indices: Sequence[Value], value: Value) -> None:
         position = self._position(frame, indices, "written")
+        self._note_write(frame, position)
+        self.data[frame.spread(position) if type(value) is ndarray else position] = value
+
+    def send(self, frame: Frame, indices: Sequence[Value], value: Value) -> Array:
+        """Starts a write, and gives its positions. It may happen at once, or when they `land`, so it counts as both."""
+        self.store(frame, indices, value)
+        positions = frame.spread(self._position(frame, indices, "written"))
+        if self.in_flight is None:
+            self.in_flight = np.zeros(len(self.data), bool)
+        self.in_flight[positions] = True
+        return positions
+
+    def land(self, frame: Frame, positions: Array) -> None:
+        assert self.in_flight is not None
+        self.in_flight[positions] = False
+        self._note_write(frame, positions)
+
+    def require_landed(self, frame: Frame) -> None:
+        if self.in_flight is not None:
+            for _, position in np.argwhere(self.in_flight.reshape(-1, self.size)[np.unique(frame[self.owner])])[:1]:
+                raise self._error(position, "is freed with no wait for its copy")
+
+    def _note_write(self, frame: Frame, position: Value) -> None:
         if self.written is None:
             raise self._error(np.ravel(position)[0], "is written, but belongs to an input")
         try:
@@ -64,9 +89,6 @@ class Memory:
                 watch.write(frame, position)
         except Race as race:
             raise self._error(race.position, race.cause) from None
-        if type(value) is ndarray:
-            position = frame.spread(position)
-        self.data[position] = value
         self.written[position] = True
 
     def spoil(self, frame: Frame, indices: Sequence[Value]) -> None:
@@ -90,6 +112,8 @@ class Memory:
                 element = self._element([frame.spread(part)[lane] for part in indices])
                 raise SimulationError(f"{element} is {verb} out of bounds: the shape is {list(self.shape)}")
             position = position * extent + index
+        if self.in_flight is not None and np.count_nonzero(early := self.in_flight[position]):
+            raise self._error(np.ravel(position)[np.argmax(early)], f"is {verb} before the wait for its copy")
         return position
 
     def _element(self, indices: Sequence[Value]) -> str:

@@ -8,12 +8,15 @@ from typing import assert_never
 import numpy as np
 from numpy import ndarray
 
-from loopwright_compiler.ir.expr import Buffer, Expr
+from loopwright_compiler.ir import build
+from loopwright_compiler.ir.expr import Buffer, Expr, Load
 from loopwright_compiler.ir.stmt import (
     Allocate,
     AllReduce,
     Barrier,
     Block,
+    Commit,
+    Copy,
     For,
     If,
     Lanes,
@@ -22,6 +25,7 @@ from loopwright_compiler.ir.stmt import (
     Produce,
     Stmt,
     Store,
+    Wait,
     statements,
 )
 from loopwright_compiler.simulator import gpu
@@ -29,7 +33,7 @@ from loopwright_compiler.simulator.errors import SimulationError
 from loopwright_compiler.simulator.expressions import evaluator
 from loopwright_compiler.simulator.footprint import allocation_chains, contested_buffers, written_buffers
 from loopwright_compiler.simulator.frame import Execute, Frame, Stray, Value
-from loopwright_compiler.simulator.gpu import BATCH, THREAD, Batch
+from loopwright_compiler.simulator.gpu import BATCH, BLOCK, THREAD, Batch
 from loopwright_compiler.simulator.memory import Memory, watching
 from loopwright_compiler.simulator.races import ERA, Watch
 
@@ -65,6 +69,12 @@ class Interpreter:
                 return lambda frame: frame[BATCH].synchronize(frame)
             case AllReduce():
                 return self._all_reduce(statement)
+            case Copy():
+                return self._copy(statement)
+            case Commit():
+                return lambda frame: frame[BATCH].copies.commit(frame)
+            case Wait(pending):
+                return lambda frame: frame[BATCH].copies.wait(frame, pending)
             case _:
                 assert_never(statement)
 
@@ -100,6 +110,25 @@ class Interpreter:
                     memory.spoil(spare, targets[number](spare))
 
         return spoil
+
+    def _copy(self, copy: Copy) -> Execute:
+        target, source = copy.target, copy.source
+        zero = build.constant(0, source.buffer.dtype)
+        loads = [Load(source.buffer, source.element(step)) for step in range(source.length)]
+        elements = [
+            self.evaluator([*target.element(step), build.select(copy.condition, load, zero)])
+            for step, load in zip(range(target.length), loads, strict=True)
+        ]
+
+        def run(frame: Frame) -> None:
+            memory = frame.memories[target.buffer]
+            if memory.owner != BLOCK or frame.memories[source.buffer].owner is not None:
+                raise SimulationError(f"{source.buffer.name} to {memory.name} is no copy from global to shared memory")
+            for element in elements:
+                *indices, value = element(frame)
+                frame[BATCH].copies.start(frame, memory, indices, value)
+
+        return run
 
     def _block(self, block: Block) -> Execute:
         parts = list(map(self.executor, block.statements))
@@ -223,7 +252,7 @@ class Interpreter:
             memory.in_registers = scope == "register"
             frame.memories[buffer] = memory
             body(frame)
-            del frame.memories[buffer]
+            frame.memories.pop(buffer).require_landed(frame)
 
         return run
 
