@@ -7,8 +7,8 @@ from typing import Any, Final
 
 from loopwright_compiler import Problem, specialize
 from loopwright_compiler.language import parse_operator
+from loopwright_runtime.cuda.target import AnyTarget, GpuTarget
 from loopwright_runtime.errors import TuningError
-from loopwright_runtime.target import Target
 from loopwright_workers.memory import usable_memory
 
 _TENSOR_COPIES: Final = 8
@@ -24,7 +24,7 @@ class Task:
     source: str
     sizes: Mapping[str, int]
     constant: Iterable[str]
-    target: Target
+    target: AnyTarget
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Task, (self.source, self.problem.sizes, self.problem.constant, self.target)
@@ -35,6 +35,10 @@ class Task:
         problem = specialize(parse_operator(self.source), self.sizes, self.constant)
         problem.require_all_sizes()
         return problem
+
+    @property
+    def is_for_gpu(self) -> bool:
+        return isinstance(self.target, GpuTarget)
 
     @property
     def has_empty_results(self) -> bool:

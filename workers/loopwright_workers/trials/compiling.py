@@ -7,12 +7,12 @@ from typing import TypeAlias
 
 from loopwright_compiler import Problem
 from loopwright_runtime.artifact import Artifact
+from loopwright_runtime.cuda.target import AnyTarget
 from loopwright_runtime.errors import ScheduleError
-from loopwright_runtime.target import Target
 from loopwright_workers.outcomes import Refused
 from loopwright_workers.task import Task
 
-Compile: TypeAlias = Callable[[Problem, str, Target], Artifact]
+Compile: TypeAlias = Callable[[Problem, str, AnyTarget], Artifact]
 """A function at the top of a module: the builder imports it by name."""
 
 

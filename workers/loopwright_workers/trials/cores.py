@@ -7,16 +7,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
+from loopwright_workers.trials.locks import open_lock_file
+
 _POLL_SECONDS: Final = 0.01
 _STALLED_SECONDS: Final = 4.0
 
 
 class Cores:
-    """A lock that all jobs on a host share. Whoever waits for it holds the gate, and so has the next turn."""
+    """A lock that all jobs on a host share. Whoever waits for it holds the gate, and so has the next turn.
 
-    def __init__(self, folder: Path) -> None:
-        self._gate = _FileLock(folder / "loopwright-gate.lock")
-        self._cores = _FileLock(folder / "loopwright-cores.lock")
+    Jobs that only compile on the cores, and time elsewhere, take their turns `together`.
+    """
+
+    def __init__(self, folder: Path, *, together: bool = False) -> None:
+        self._gate = _FileLock(folder / "loopwright-gate.lock", fcntl.LOCK_EX)
+        self._cores = _FileLock(folder / "loopwright-cores.lock", fcntl.LOCK_SH if together else fcntl.LOCK_EX)
 
     def take_turn(self, pulse: Callable[[], None], patience_seconds: float = float("inf")) -> None:
         """End this job's turn, and wait for its next. After `patience_seconds` it goes on without one."""
@@ -42,13 +47,9 @@ class Cores:
 
 
 class _FileLock:
-    def __init__(self, path: Path) -> None:
-        # Other users share the file, and Linux refuses O_CREAT on one of theirs in /tmp.
-        try:
-            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-            os.fchmod(self._descriptor, 0o666)
-        except FileExistsError:
-            self._descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+    def __init__(self, path: Path, mode: int) -> None:
+        self._descriptor = open_lock_file(path)
+        self._mode = mode
         self._held = False
 
     def acquire(self, pulse: Callable[[], None], deadline: float) -> None:
@@ -72,7 +73,7 @@ class _FileLock:
 
     def _try(self) -> bool:
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._descriptor, self._mode | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         self._held = True

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Final
 
 from loopwright_runtime.artifact import Artifact
@@ -11,7 +12,7 @@ from loopwright_workers.memory import usable_memory
 from loopwright_workers.outcomes import Crashed, Failure, Measured, TimedOut, Wrong
 from loopwright_workers.task import Task
 from loopwright_workers.trials import bench
-from loopwright_workers.trials.bench import Bench, Doubted, Passed, Trespassed
+from loopwright_workers.trials.bench import Bench, Doubted, Faulted, Passed, Trespassed
 from loopwright_workers.trials.process import ProcessDiedError, TrialProcess
 
 PULSE_SECONDS: Final = 0.2
@@ -26,15 +27,15 @@ class Runner:
 
     def __init__(self) -> None:
         self._process = _start()
-        self._bench: tuple[Task, Hints, int] | None = None
+        self._bench: tuple[Task, Hints, int, Path] | None = None
         self._pulse: Callable[[], None] = lambda: None
         self._limit_seconds = 0.0
         self._is_ready = False
         self.winner: Artifact | None = None
 
-    def assign(self, task: Task, hints: Hints, seed: int, pulse: Callable[[], None]) -> None:
+    def assign(self, task: Task, hints: Hints, seed: int, lock_folder: Path, pulse: Callable[[], None]) -> None:
         """Start making the test inputs. `pulse` is called during every long wait, and what it raises passes through."""
-        self._bench = task, hints, seed
+        self._bench = task, hints, seed, lock_folder
         self._pulse = pulse
         if self._process.is_alive:
             self._process.send(Bench, *self._bench)
@@ -97,9 +98,9 @@ class Runner:
             if error.timed_out:
                 return TimedOut(f"a call took more than {self._limit_seconds:.3g} s")
             return Crashed(str(error))
-        if isinstance(answer, Trespassed):
+        if isinstance(answer, Trespassed | Faulted):
             self._replace()
-            return Wrong(answer.detail)
+            return (Wrong if isinstance(answer, Trespassed) else Crashed)(answer.detail)
         return answer
 
     def _replace(self) -> None:

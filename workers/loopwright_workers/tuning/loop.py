@@ -5,15 +5,15 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final, Literal
 
 from loopwright_compiler import Problem, compile_kernel
 from loopwright_runtime.artifact import Artifact
+from loopwright_runtime.cuda.target import AnyTarget
 from loopwright_runtime.errors import TuningError
-from loopwright_runtime.target import Target
 from loopwright_tuner import default_schedule
 from loopwright_workers.checking import Hints
 from loopwright_workers.task import Task
@@ -50,7 +50,7 @@ class Toolchain:
     """Where schedules and their code come from, and where the jobs of a host meet."""
 
     compile: Compile = compile_kernel
-    default_schedule: Callable[[Problem, Target], str] = default_schedule
+    default_schedule: Callable[[Problem, AnyTarget], str] = default_schedule
     start_search: StartSearch = start_search
     lock_folder: Callable[[], str] = tempfile.gettempdir
 
@@ -79,7 +79,7 @@ class _OutOfTimeError(Exception):
 def tune(plan: Plan, rig: Rig, reporter: Reporter, toolchain: Toolchain) -> Literal["budget", "exhausted"]:
     """Run a job on a fresh rig, and say why it ended. Raises TuningError if it has no verified kernel by then."""
     plan.task.require_memory()
-    with closing(Cores(Path(toolchain.lock_folder()))) as cores:
+    with closing(Cores(Path(toolchain.lock_folder()), together=plan.task.is_for_gpu)) as cores:
         return _Job(plan, rig, reporter, toolchain, cores).run()
 
 
@@ -93,7 +93,8 @@ class _Job:
         self._status = Status()
         self._budget_seconds = reporter.pulse(self._status)
         self._contest = Contest(plan.task, rig.runner, reporter, self._status, self._quiet)
-        self._width = min(len(os.sched_getaffinity(0)), _MOST_BUILDERS)
+        # Builders run on while a GPU times, so they leave a core for the process that drives it.
+        self._width = max(min(len(os.sched_getaffinity(0)) - plan.task.is_for_gpu, _MOST_BUILDERS), 1)
         self._supply = Supply(rig.builders, self._width)
         self._yardsticks: dict[str, Entry] = {}
         """The default and plain loops, by schedule."""
@@ -120,7 +121,7 @@ class _Job:
     def _start(self) -> None:
         """The test inputs and the default schedule are made side by side."""
         plan, task = self._plan, self._plan.task
-        self._rig.runner.assign(task, plan.hints, plan.seed, self._pulse)
+        self._rig.runner.assign(task, plan.hints, plan.seed, Path(self._toolchain.lock_folder()), self._pulse)
         self._rig.builders.assign(self._toolchain.compile, task)
         self._default = self._toolchain.default_schedule(task.problem, task.target)
         self._supply.order(self._default)
@@ -167,7 +168,10 @@ class _Job:
         self._contest.fill_vacancy()
         if self._contest.winner is None:
             if plain := self._untried_plain_loops():  # A slow kernel is better than none.
-                self._contest.enter(plain)
+                if self._plan.task.is_for_gpu:  # There they are one thread, which could take hours.
+                    self._contest.enter_with_limit(plain, PLAIN_LIMIT_SECONDS)
+                else:
+                    self._contest.enter(plain)
         elif self._plan.time_plain_loops and (plain := self._untried_plain_loops()):
             self._status.plain_cut_off = not self._contest.enter_with_limit(plain, PLAIN_LIMIT_SECONDS)
 
@@ -205,10 +209,16 @@ class _Job:
 
     @contextmanager
     def _quiet(self) -> Iterator[None]:
-        """Nothing else of ours runs inside this: neither this job's builders, nor another job's trials or builders."""
-        with self._rig.builders.paused():
+        """Nothing else of ours runs inside this: neither this job's builders, nor another job's trials or builders.
+
+        A job for a GPU only keeps out of the way of such a job. Its trial process takes turns on the GPU itself.
+        """
+        with ExitStack() as pause:
+            pause.enter_context(self._rig.builders.paused())
             # The first kernel is urgent, and its time decides nothing.
             self._cores.take_turn(self._pulse, math.inf if self._contest.winner else _FIRST_TURN_SECONDS)
+            if self._plan.task.is_for_gpu:
+                pause.close()
             yield
         self._has_turn = self._status.phase == "searching"
         if not self._has_turn:

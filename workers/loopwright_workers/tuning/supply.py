@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Final, Protocol, TypeAlias
 
 from loopwright_compiler import Problem
 from loopwright_runtime.artifact import Artifact
-from loopwright_runtime.target import Target
+from loopwright_runtime.cuda.target import AnyTarget
 from loopwright_workers.outcomes import Failure
 from loopwright_workers.trials.builders import Builders
 from loopwright_workers.tuning.report import Knobs
@@ -29,10 +29,10 @@ class Search(Protocol):
     def tell(self, candidate: "Candidate", seconds: float | None) -> None: ...
 
 
-StartSearch: TypeAlias = Callable[[Problem, Target, int, History], Search]
+StartSearch: TypeAlias = Callable[[Problem, AnyTarget, int, History], Search]
 
 
-def start_search(problem: Problem, target: Target, seed: int, history: History) -> Search:
+def start_search(problem: Problem, target: AnyTarget, seed: int, history: History) -> Search:
     from loopwright_tuner import search  # Optuna is slow to import, and the first kernel does not need it.
 
     return search.Search(problem, target, seed=seed, history=history)
