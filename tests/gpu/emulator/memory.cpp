@@ -1,0 +1,198 @@
+// Loads, stores and asynchronous copies, checked as compute-sanitizer's memcheck and racecheck would.
+#include <algorithm>
+
+#include "machine.h"
+
+namespace ptx {
+
+enum Access { READ, WRITE, ATOMIC };
+
+static const char *const SPACE_NAMES[] = {"global", "shared", "local", "constant", "parameter", "unknown"};
+
+[[noreturn]] static void bad_access(Thread &thread, Fault::Cause cause, const char *why, Space space, uint64_t address,
+                                    unsigned size, Access access) {
+    char text[160];
+    snprintf(text, sizeof text, "a %s of %u bytes at %s address %#lx %s", access == READ ? "read" : "write", size,
+             SPACE_NAMES[space], address, why);
+    thread.fault(cause, text);
+}
+
+static bool comes_before(const Touch &touch, const Thread &thread) {
+    return touch.phase != thread.block->phase || touch.thread == thread.number ||
+           (touch.thread / WARP == thread.number / WARP && touch.warp_phase != thread.warp_phase);
+}
+
+static void check_for_races(Thread &thread, uint32_t offset, unsigned size, Access access) {
+    Block &block = *thread.block;
+    Touch touch{block.phase, thread.warp_phase, thread.number};
+    for (uint32_t at = offset; at < offset + size; at++) {
+        SharedByte &byte = block.history[at];
+        auto check = [&](const Touch &earlier, const char *verb) {
+            if (comes_before(earlier, thread)) return;
+            thread.fault(Fault::LAUNCH_FAILED, "a race on shared byte " + std::to_string(at) + ", which thread " +
+                                                   std::to_string(earlier.thread) + verb + " with no barrier between");
+        };
+        if (byte.awaited_since >= block.first_phase)
+            thread.fault(Fault::LAUNCH_FAILED, "nothing has waited for the cp.async to shared byte " + std::to_string(at));
+        check(byte.write, " wrote");
+        if (access == READ) {
+            if (byte.first_read.phase != block.phase) byte.first_read = touch;
+            byte.last_read = touch;
+            continue;
+        }
+        check(byte.first_read, " read");
+        check(byte.last_read, " read");
+        if (access == WRITE) byte.write = touch;
+    }
+}
+
+static Span span_of(Thread &thread, Space space, uint64_t address) {
+    auto whole = [](const std::vector<uint8_t> &bytes) { return Span{FIRST_ADDRESS, bytes.size(), const_cast<uint8_t *>(bytes.data())}; };
+    Block &block = *thread.block;
+    switch (space) {
+    case SHARED: return whole(block.shared);
+    case LOCAL: return whole(thread.local);
+    case CONSTANT: return whole(block.code.constants);
+    case PARAMETER: return whole(block.launch.parameters);
+    case GENERIC: return {};
+    default:
+        auto after = std::partition_point(block.global.begin(), block.global.end(), [&](const Span &span) { return span.address <= address; });
+        return after == block.global.begin() ? Span{} : after[-1];
+    }
+}
+
+// The bytes that the address in slots `operand` and `operand + 1` names.
+static uint8_t *reach(Thread &thread, Space space, unsigned operand, unsigned size, unsigned alignment, Access access) {
+    uint64_t address = thread[operand] + thread[operand + 1];
+    if (space == GENERIC) {
+        space = std::min(Space(address >> SPACE_SHIFT), GENERIC);
+        address &= (1ull << SPACE_SHIFT) - 1;
+    } else if (space != GLOBAL) {
+        address = uint32_t(address);  // Their pointers may be in 32-bit registers.
+    }
+    Span span = span_of(thread, space, address);
+    uint64_t offset = address - span.address;
+    if (address & (alignment - 1)) bad_access(thread, Fault::MISALIGNED_ADDRESS, "is misaligned", space, address, size, access);
+    if (offset > span.size || span.size - offset < size || (access != READ && space >= CONSTANT))
+        bad_access(thread, Fault::ILLEGAL_ADDRESS, "is out of bounds", space, address, size, access);
+    if (space == SHARED) check_for_races(thread, offset, size, access);
+    return span.bytes + offset;
+}
+
+static Space take_space(Statement &s) {
+    int space = s.take("shared::cta") ? SHARED : s.take_one_of({"global", "shared", "local", "const", "param"});
+    return space < 0 ? GENERIC : Space(space);
+}
+
+static void take_hints(Statement &s) {
+    while (s.take_one_of({"nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "volatile", "relaxed", "cta", "gpu", "sys",
+                          "L1::no_allocate", "L1::evict_first", "L1::evict_last", "L2::64B", "L2::128B", "L2::256B"}) >= 0) {}
+}
+
+// `mode` is the number of elements.
+static Execute transfer(Statement &s, Execute action) {
+    s.space = take_space(s);
+    take_hints(s);
+    s.mode = 1 << (1 + s.take_one_of({"v2", "v4", "v8"}));
+    s.type = s.take_type();
+    return s.with(s.mode + 2, action);
+}
+
+static void load(Thread &t) {
+    unsigned count = t.now->mode, size = t.now->type.bytes();
+    const uint8_t *bytes = reach(t, t.now->space, count, count * size, count * size, READ);
+    for (unsigned element = 0; element < count; element++) {
+        uint64_t value = 0;
+        memcpy(&value, bytes + element * size, size);
+        t[element] = t.now->type.extend(value);
+    }
+}
+
+static void store(Thread &t) {
+    unsigned count = t.now->mode, size = t.now->type.bytes();
+    uint8_t *bytes = reach(t, t.now->space, 0, count * size, count * size, WRITE);
+    for (unsigned element = 0; element < count; element++) memcpy(bytes + element * size, &t[2 + element], size);
+}
+
+template <unsigned RESULTS>
+static Execute atomic(Statement &s) {
+    s.space = take_space(s);
+    take_hints(s);
+    s.mode = s.take_one_of({"add", "or", "and", "xor", "exch"});
+    s.type = s.take_type();
+    s.expect(s.mode <= 4 && !s.type.is_float());
+    return s.with(RESULTS + 3, [](Thread &t) {
+        unsigned size = t.now->type.bytes();
+        uint8_t *bytes = reach(t, t.now->space, RESULTS, size, size, ATOMIC);
+        uint64_t old = 0, given = t[RESULTS + 2];
+        memcpy(&old, bytes, size);
+        uint64_t updated[] = {old + given, old | given, old & given, old ^ given, given};
+        memcpy(bytes, &updated[t.now->mode], size);
+        if (RESULTS) t[0] = old;
+    });
+}
+
+static Execute convert_address(Statement &s) {
+    s.mode = s.take("to");
+    s.space = take_space(s);
+    s.expect(s.take("u64") && s.space != GENERIC);
+    return s.with(2, [](Thread &t) {
+        uint64_t window = t.now->space << SPACE_SHIFT;
+        t[0] = t.now->mode ? t[1] - window : t[1] + window;
+    });
+}
+
+// Bytes past the source's size are zeros, and are not read.
+static void begin_copy(Thread &t) {
+    uint32_t size = t[4], source_size = t.now->count == 6 ? t[5] : size;
+    bool size_is_allowed = size == 16 || (!t.now->mode && (size == 4 || size == 8));
+    if (!size_is_allowed || source_size > size) t.fault(Fault::LAUNCH_FAILED, "cp.async cannot copy that many bytes");
+    Block &block = *t.block;
+    PendingCopy copy{t.committed_groups, uint32_t(reach(t, SHARED, 0, size, size, WRITE) - block.shared.data()), size, {}};
+    if (source_size) memcpy(copy.bytes, reach(t, GLOBAL, 2, source_size, size, READ), source_size);
+    for (uint32_t at = copy.offset; at < copy.offset + size; at++) block.history[at].awaited_since = block.phase;
+    t.copies.push_back(copy);
+}
+
+// A copy lands as late as it may: in its own thread's wait, so that the others still need a barrier.
+static void await_copies(Thread &t, uint32_t groups_to_leave) {
+    Block &block = *t.block;
+    auto copy = t.copies.begin();
+    for (; copy != t.copies.end() && copy->group + groups_to_leave < t.committed_groups; copy++) {
+        for (uint32_t at = copy->offset; at < copy->offset + copy->size; at++) block.history[at].awaited_since = 0;
+        check_for_races(t, copy->offset, copy->size, WRITE);
+        memcpy(&block.shared[copy->offset], copy->bytes, copy->size);
+    }
+    t.copies.erase(t.copies.begin(), copy);
+}
+
+static Execute asynchronous_copy(Statement &s) {
+    s.expect(s.take("async"));
+    if (s.take("commit_group")) return s.with(0, [](Thread &t) { t.committed_groups++; });
+    if (s.take("wait_group")) return s.with(1, [](Thread &t) { await_copies(t, t[0]); });
+    if (s.take("wait_all"))
+        return s.with(0, [](Thread &t) {
+            t.committed_groups++;
+            await_copies(t, 0);
+        });
+    s.mode = s.take("cg");
+    take_hints(s);
+    s.expect(s.take("global") && take_space(s) == SHARED && (s.count == 5 || s.count == 6));
+    return begin_copy;
+}
+
+static Opcodes memory_opcodes(Opcodes::ANY, {
+    {"ld", [](Statement &s) { return transfer(s, load); }},
+    {"st", [](Statement &s) { return transfer(s, store); }},
+    {"atom", atomic<1>},
+    {"red", atomic<0>},
+    {"cvta", convert_address},
+    {"cp", asynchronous_copy},
+    {"prefetch", [](Statement &s) {
+        take_space(s);
+        s.take_one_of({"L1", "L2"});
+        return s.with(2, [](Thread &) {});
+    }},
+});
+
+}  // namespace ptx
