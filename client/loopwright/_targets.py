@@ -8,6 +8,7 @@ from loopwright_compiler import Problem
 from loopwright_compiler.driver import machine_of
 from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.simulator import MACHINE as SIMULATOR
+from loopwright_runtime.cuda.target import AnyTarget
 from loopwright_runtime.errors import TargetError
 from loopwright_runtime.host import host_target, resolve_target, tuning_target
 from loopwright_runtime.target import INSTRUCTION_SETS, Target
@@ -63,9 +64,7 @@ class Destination:
         return self.cpu
 
 
-def target_to_tune(name: str, threads: int | None) -> Target:
+def target_to_tune(name: str, threads: int | None, device: int | None) -> AnyTarget:
     if name == SIMULATOR.name:
         raise TargetError('the target "sim" cannot be tuned for, since its times mean nothing; use the target "cpu"')
-    if _GPU.fullmatch(str(name)):
-        raise TargetError(f'tuning for {name} is not supported, since {NO_GPU_BACK_END}; use the target "cpu"')
-    return tuning_target(name, threads)
+    return tuning_target(name, threads, device)

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Final
 
-from loopwright_runtime.cuda.device import Device, current_device
+from loopwright_runtime.cuda.device import Device, current_device, numbered_device
 from loopwright_runtime.cuda.target import ARCHITECTURES, AnyTarget, Architecture, GpuTarget
 from loopwright_runtime.errors import ArtifactError, TargetError
 from loopwright_runtime.jit import llvm
@@ -35,7 +35,8 @@ def device_target(device: Device, architecture: Architecture | None = None) -> G
     isa = architecture or device.architecture
     if not device.runs_all_of(isa):
         raise TargetError(f"{device} cannot serve as {isa.name}; its own target is {device.architecture.name}")
-    return GpuTarget(isa, launcher_instruction_set(), device.multiprocessors, device.chip, device.l2_bytes)
+    launcher = launcher_instruction_set()
+    return GpuTarget(isa, launcher, device.multiprocessors, device.chip, device.l2_bytes, device.ordinal)
 
 
 def resolve_target(name: str, threads: int | None = None) -> AnyTarget:
@@ -60,11 +61,15 @@ def resolve_target(name: str, threads: int | None = None) -> AnyTarget:
     return GpuTarget(architecture, launcher_instruction_set(), architecture.usual_multiprocessors)
 
 
-def tuning_target(name: str, threads: int | None = None) -> AnyTarget:
+def tuning_target(name: str, threads: int | None = None, device: int | None = None) -> AnyTarget:
     """As `resolve_target`, for kernels that will be timed here: a time means nothing unless the hardware is real."""
+    if name == "cuda" and device is not None:
+        name = numbered_device(device).architecture.name
     target, usable = resolve_target(name, threads), usable_threads()
     if isinstance(target, GpuTarget):
-        return device_target(current_device(), target.isa)
+        return device_target(current_device() if device is None else numbered_device(device), target.isa)
+    if device is not None:
+        raise TargetError(f"device picks a GPU, and does not apply to {name}; leave it out, or use the target cuda")
     if target.threads > usable:
         raise TargetError(f"cannot tune for {target.threads} threads, since this process may use only {usable}")
     return target

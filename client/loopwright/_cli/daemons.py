@@ -4,13 +4,15 @@ import ipaddress
 import logging
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Final
 
 from loopwright._cli.failures import UsageError
-from loopwright_runtime.errors import ServiceError
+from loopwright_runtime.cuda.target import AnyTarget
+from loopwright_runtime.errors import ServiceError, TargetError
 from loopwright_runtime.host import tuning_target
+from loopwright_workers.hardware import require_tunable
 
 # Requests may wait minutes for a kernel, and must not hold up a shutdown.
 _SHUTDOWN_SECONDS: Final = 2
@@ -18,8 +20,10 @@ _SHUTDOWN_SECONDS: Final = 2
 _log: Final = logging.getLogger("loopwright.service")
 
 
-def serve(host: str, port: int, workers: int) -> None:
+def serve(host: str, port: int, workers: int, target_names: Sequence[str]) -> None:
     address = _loopback(host)
+    if target_names and not workers:
+        raise UsageError("--target is for the local workers, and --workers 0 starts none; leave one of them out")
     with _until_stopped(), ExitStack() as stack:
         # Bind first, so that a taken port starts nothing. Listen last, when the workers' hardware is on record.
         family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
@@ -28,6 +32,8 @@ def serve(host: str, port: int, workers: int) -> None:
             listener = stack.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind((str(address), port))
+
+        targets = _local_targets(target_names) if workers else []
 
         import uvicorn
 
@@ -39,8 +45,8 @@ def serve(host: str, port: int, workers: int) -> None:
             store = stack.enter_context(Store())
         except StoreError as error:
             raise ServiceError(str(error)) from None
-        if workers:
-            stack.enter_context(local_workers(store.url, tuning_target("cpu"), workers))
+        for target in targets:
+            stack.enter_context(local_workers(store.url, target, workers))
         settings = uvicorn.Config(
             create_app(store, is_stopping=lambda: server.should_exit),
             log_config=None,
@@ -56,12 +62,29 @@ def serve(host: str, port: int, workers: int) -> None:
         server.run([listener])
 
 
-def work(target: str, threads: int | None) -> None:
-    machine = tuning_target(target, threads)
+def work(target: str, threads: int | None, device: int | None) -> None:
+    machine = _tunable(target, threads, device)
     with _until_stopped():
         from loopwright_workers.jobs.worker import run_worker
 
         run_worker(None, machine)
+
+
+def _local_targets(names: Sequence[str]) -> list[AnyTarget]:
+    if names:
+        return list(dict.fromkeys(map(_tunable, names)))
+    targets = [_tunable("cpu")]
+    try:
+        targets.append(_tunable("cuda"))
+    except TargetError as error:
+        _log.info("no worker for cuda: %s", error)
+    return targets
+
+
+def _tunable(name: str, threads: int | None = None, device: int | None = None) -> AnyTarget:
+    target = tuning_target(name, threads, device)
+    require_tunable(target)
+    return target
 
 
 @contextmanager

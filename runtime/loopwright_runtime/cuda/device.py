@@ -78,6 +78,13 @@ def current_device() -> Device:
     return next((device for device in found if device.handle == handle), found[0])
 
 
+def numbered_device(number: int) -> Device:
+    found = devices()
+    if type(number) is not int or not 0 <= number < len(found):
+        raise TargetError(f"there is no GPU {number!r}; this machine has {', '.join(map(str, found))}")
+    return found[number]
+
+
 def _current_handle() -> int | None:
     handle = ctypes.c_int()
     return None if driver().is_inherited or driver().function("cuCtxGetDevice")(handle) else handle.value

@@ -50,6 +50,8 @@ class GpuTarget:
     multiprocessors: int
     chip: str = "generic"
     l2_bytes: int = 4 << 20
+    device: int | None = None
+    """Its number, if it is one of this machine's GPUs."""
 
     @property
     def threads(self) -> int:

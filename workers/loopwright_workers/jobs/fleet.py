@@ -10,11 +10,11 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from typing import Final
 
+from loopwright_runtime.cuda.target import AnyTarget, GpuTarget
 from loopwright_runtime.errors import Error, ServiceError
-from loopwright_runtime.target import INSTRUCTION_SETS, Target
+from loopwright_runtime.host import tuning_target
 from loopwright_store import DatabaseError, Store
 from loopwright_workers.jobs.attempt import hardware_of
 from loopwright_workers.jobs.worker import run_worker
@@ -28,7 +28,7 @@ _log: Final = logging.getLogger("loopwright.worker")
 
 
 @contextmanager
-def local_workers(database_url: str | None, target: Target, count: int) -> Iterator[None]:
+def local_workers(database_url: str | None, target: AnyTarget, count: int) -> Iterator[None]:
     """Keep `count` workers running, and replace any that dies. Their hardware is registered before the block starts.
 
     On leaving the block they hand their jobs back and exit. They also exit when this process is killed.
@@ -52,7 +52,7 @@ def local_workers(database_url: str | None, target: Target, count: int) -> Itera
         supervisor.join()
 
 
-def _supervise(url: str, target: Target, ids: list[str], stopping: threading.Event) -> None:
+def _supervise(url: str, target: AnyTarget, ids: list[str], stopping: threading.Event) -> None:
     """This one thread starts them all, since a child is tied to the life of the thread that started it."""
     processes = {worker_id: _start(url, target, worker_id) for worker_id in ids}
     while not stopping.wait(_WATCH_SECONDS):
@@ -72,8 +72,8 @@ def _supervise(url: str, target: Target, ids: list[str], stopping: threading.Eve
             _retire(url, worker_id)
 
 
-def _start(url: str, target: Target, worker_id: str) -> subprocess.Popen[bytes]:
-    settings = json.dumps({**asdict(target), "isa": target.isa.name})
+def _start(url: str, target: AnyTarget, worker_id: str) -> subprocess.Popen[bytes]:
+    settings = json.dumps([target.isa.name, target.threads, target.device if isinstance(target, GpuTarget) else None])
     # The URL may hold a password, and anyone can read a command line.
     return spawn(
         _MODULE, [worker_id, settings, str(_log.getEffectiveLevel())], environment={"LOOPWRIGHT_DATABASE_URL": url}
@@ -93,10 +93,8 @@ def _main(worker_id: str, settings: str, log_level: str) -> None:
     die_with_parent(signal.SIGTERM)
     logging.basicConfig(format="%(asctime)s %(message)s")
     _log.setLevel(int(log_level))
-    fields = json.loads(settings)
-    target = Target(**{**fields, "isa": INSTRUCTION_SETS[fields["isa"]]})
     try:
-        run_worker(os.environ["LOOPWRIGHT_DATABASE_URL"], target, worker_id=worker_id)
+        run_worker(os.environ["LOOPWRIGHT_DATABASE_URL"], tuning_target(*json.loads(settings)), worker_id=worker_id)
     except Error as error:
         sys.exit(f"worker {worker_id}: {error}")
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Final
 
+from loopwright_runtime.cuda.target import AnyTarget, GpuTarget
 from loopwright_runtime.errors import Error, ServiceError
-from loopwright_runtime.target import Target
 from loopwright_store import DatabaseError, JobCancelledError, Lease, LeaseLostError, Store, Worker
 from loopwright_workers.checking import Hints, load_samples, validate_hints
 from loopwright_workers.jobs.attempt import Attempt, hardware_of
@@ -31,7 +31,7 @@ class _StopRequestedError(Exception):
 
 
 def run_worker(
-    database_url: str | None, target: Target, *, worker_id: str | None = None, toolchain: Toolchain | None = None
+    database_url: str | None, target: AnyTarget, *, worker_id: str | None = None, toolchain: Toolchain | None = None
 ) -> None:
     """Work until SIGTERM or SIGINT, then hand the present job back and return. Call it on the main thread.
 
@@ -42,7 +42,7 @@ def run_worker(
     try:
         with stop_requests(signal.SIGTERM, signal.SIGINT) as should_stop, Store(database_url) as store:
             worker = store.workers.register(hardware, worker_id)
-            _log.info("worker %s takes jobs for %s, on up to %d threads", worker.id, hardware.isa, hardware.threads)
+            _log.info("worker %s takes jobs for %s, on %s", worker.id, hardware.isa, _describe(target))
             try:
                 _Shift(store, worker, target, toolchain or Toolchain(), should_stop).run()
             finally:
@@ -51,11 +51,17 @@ def run_worker(
         raise ServiceError(str(error)) from error
 
 
+def _describe(target: AnyTarget) -> str:
+    if isinstance(target, GpuTarget):
+        return f"GPU {target.device} ({target.chip})"
+    return f"up to {target.threads} threads"
+
+
 @dataclass(frozen=True, slots=True)
 class _Shift:
     store: Store
     worker: Worker
-    target: Target
+    target: AnyTarget
     toolchain: Toolchain
     should_stop: Callable[[], bool]
 
@@ -101,7 +107,9 @@ class _Shift:
         """Why the job failed, if it did."""
         job, started = lease.job, time.monotonic()
         try:
-            target = replace(self.target, threads=job.key.threads or self.target.threads)
+            target = self.target
+            if not isinstance(target, GpuTarget):
+                target = replace(target, threads=job.key.threads or target.threads)
             task = Task(job.source, job.key.sizes, job.key.constant, target)
             inputs = self.store.jobs.inputs(job.id)
             hints = Hints(job.ranges, {} if inputs is None else load_samples(inputs))
