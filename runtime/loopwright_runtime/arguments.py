@@ -4,7 +4,7 @@ import math
 import numbers
 import struct
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, Final
 
 import numpy as np
@@ -99,6 +99,11 @@ def settle_sizes(manifest: Manifest, shapes: Mapping[str, tuple[int, ...]], give
     return sizes
 
 
+def wrong_out_count(results: Sized, out: Sized) -> TypeError:
+    wanted = "one array" if len(results) == 1 else f"a tuple of {len(results)} arrays"
+    return TypeError(f"out must be {wanted}, not {len(out)}")
+
+
 def check_out(tensor: Tensor, shape: tuple[int, ...], array: object) -> None:
     """Raise unless a kernel can write this result straight into the array."""
     if not isinstance(array, np.ndarray):
@@ -110,7 +115,7 @@ def check_out(tensor: Tensor, shape: tuple[int, ...], array: object) -> None:
     if not array.flags.writeable:
         raise ValueError(f"out for {tensor.name} is read-only")
     if array.flags.num & DENSE != DENSE:
-        raise ValueError(f"out for {tensor.name} must be C-contiguous and aligned; np.empty makes such an array")
+        raise ValueError(f"out for {tensor.name} must be C-contiguous and aligned; `empty` makes such an array")
 
 
 def check_apart(tensor: Tensor, result: Array, other: Tensor, value: Any) -> None:

@@ -24,13 +24,18 @@ def llvm() -> Any:
 
 
 class Library:
-    """Object code in executable memory, unloaded when this object goes. Raises `RuntimeError` if it does not link."""
+    """Object code in executable memory, unloaded when this object goes. Raises `RuntimeError` if it does not link.
 
-    def __init__(self, object_code: bytes, exports: Iterable[str], libc_imports: Iterable[str]) -> None:
+    Without a list of imports, it may call any global symbol of the process.
+    """
+
+    def __init__(self, object_code: bytes, exports: Iterable[str], libc_imports: Iterable[str] | None) -> None:
         # A linker never forgets a library's name or tables, so each library has its own, and they go together.
         linker = llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         builder = llvm().JITLibraryBuilder().add_object_img(object_code)
-        for name in libc_imports:
+        if libc_imports is None:
+            builder.add_current_process()
+        for name in libc_imports or ():
             builder.import_symbol(name, ctypes.cast(LIBC[name], ctypes.c_void_p).value)
         for name in exports:
             builder.export_symbol(name)

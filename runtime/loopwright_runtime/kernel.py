@@ -1,71 +1,88 @@
-"""A kernel as Python calls it."""
+"""A kernel as Python sees it, on any device: its signature, its bound values, and what it remembers between calls."""
 
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
 from loopwright_runtime import arguments, signature
-from loopwright_runtime.arguments import DENSE, WRITABLE_DENSE
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.errors import OperatorError
 from loopwright_runtime.header import declaration
-from loopwright_runtime.manifest import Manifest
-from loopwright_runtime.memory import POINTERS, Array, new_block, size_class, take_block
-from loopwright_runtime.native import NativeProgram
-from loopwright_runtime.program import Program, SizedProgram, Slots
+from loopwright_runtime.manifest import Tensor
+from loopwright_runtime.memory import Array, new_block, size_class
 
-Loader: TypeAlias = Callable[[Artifact], Program]
+Loader: TypeAlias = Callable[[Artifact], Any]
+"""Gives a `Program`, or for a GPU a `GpuProgram`."""
+Sized = TypeVar("Sized")
 
+MAX_PREPARED: Final = 4
 _MAX_ROUTES: Final = 64
 _MAX_PLANS: Final = 1024
-_MAX_PREPARED: Final = 4
 # Values to try for the sizes that `bind` does not know yet, and that preparing does not depend on.
 _STAND_IN_SIZES: Final = (1, 64)
 
 
 @dataclass(frozen=True, slots=True)
-class _Plan:
+class Plan(Generic[Sized]):
     """All that calls with the same shapes and sizes have in common."""
 
-    program: SizedProgram
+    program: Sized
     results: tuple[tuple[tuple[int, ...], np.dtype[Any], int], ...]
     """Each result's shape, element type and size class."""
+    slot_bytes: tuple[int, ...]
+    """The size of the tensor that each slot points to."""
     is_empty: bool
     prepare_sizes: tuple[int, ...]
 
 
-class _Code:
+class Code:
     """An artifact's program, loaded at first need and shared by a kernel and those bound from it."""
 
     def __init__(self, artifact: Artifact, loader: Loader) -> None:
         self.artifact = artifact
         self.loader = loader
-        self._program: Program | None = None
+        self._program: Any = None
 
-    def program(self) -> Program:
+    def program(self) -> Any:
         if self._program is None:
             self._program = self.loader(self.artifact)
         return self._program
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Code, (self.artifact, self.loader)
+        return Code, (self.artifact, self.loader)
 
 
 class Kernel:
-    """A compiled operator. Call it with NumPy arrays, by position or by name; it returns an array, or a tuple of them.
+    """A compiled operator. Call it with arrays, by position or by name; it returns an array, or a tuple of them.
 
     A call releases the GIL, and any number of threads may call one kernel at once.
     """
 
-    def __init__(self, artifact: Artifact, loader: Loader = NativeProgram) -> None:
-        self._start(_Code(artifact, loader), {})
+    def __new__(cls, artifact: Artifact | None = None, loader: Loader | None = None) -> "Kernel":
+        """Makes the subclass for the artifact's device. Only `pickle` passes no artifact."""
+        if artifact is None:
+            return super().__new__(cls)
+        if artifact.manifest.is_gpu:
+            from loopwright_runtime.cuda.kernel import GpuKernel
 
-    def _start(self, code: _Code, bound: dict[str, Any]) -> None:
+            return super().__new__(GpuKernel)
+        from loopwright_runtime.cpu_kernel import CpuKernel
+
+        return super().__new__(CpuKernel)
+
+    def __init__(self, artifact: Artifact, loader: Loader | None = None) -> None:
+        self._start(Code(artifact, loader or self._load), {})
+
+    @staticmethod
+    def _load(artifact: Artifact) -> object:
+        raise NotImplementedError
+
+    def _start(self, code: Code, bound: dict[str, Any]) -> None:
         self._code = code
         self._manifest = manifest = code.artifact.manifest
         self._bound = bound
@@ -75,8 +92,7 @@ class Kernel:
             "out" in (*manifest.parameters, *signature.size_names(manifest)) and "out" not in bound
         )
         self._routes: dict[object, signature.Route] = {}
-        self._plans: dict[object, _Plan] = {}
-        self._prepared: dict[object, object] = {}
+        self._plans: dict[object, Plan[Any]] = {}
 
     @property
     def name(self) -> str:
@@ -112,59 +128,18 @@ class Kernel:
         return dict(self._manifest.fixed_sizes)
 
     def __call__(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
-        # Every microsecond here counts: whatever depends only on names or on shapes is looked up, not worked out.
-        if out is not None and self._has_parameter_out:
-            named["out"], out = out, None
-        form = (len(positional), *named) if named else len(positional)
-        route = self._routes.get(form) or self._new_route(form, len(positional), list(named))
-        values = (*positional, *named.values()) if named else positional
-
-        slots = route.slots.copy()
-        key: tuple[Any, ...] = ()
-        converted: tuple[Array, ...] = ()  # Keeps copies alive until the call ends.
-        for place, slot, dtype, tensor in route.inputs:
-            array = values[place]
-            if type(array) is not ndarray or array.dtype is not dtype or array.flags.num & DENSE != DENSE:
-                array = arguments.as_input(tensor, array)
-                converted += (array,)
-            slots[slot] = POINTERS[id(array) >> 3]
-            key += (array.shape,)
-        for place, name in route.sizes:
-            size = values[place]
-            key += (name, size if type(size) is int else arguments.as_size(name, size))
-        for place, slot, encode in route.scalars:
-            slots[slot] = encode(values[place])
-        plan = self._plans.get(key) or self._new_plan(route, key)
-
-        results: tuple[Array, ...] = ()
-        if out is None:
-            for shape, dtype, size in plan.results:
-                owner, offset, address = take_block(size)
-                results += (ndarray(shape, dtype, owner, offset),)
-                slots.append(address)
-        else:
-            results = tuple(out) if isinstance(out, (tuple, list)) else (out,)
-            self._add_out(slots, results, plan, route, values, converted)
-
-        if not plan.is_empty:
-            prepared = None
-            if self._keeps_prepared:
-                prepared = self._prepared.get(plan.prepare_sizes) or self._prepare(plan, slots)
-            plan.program.run(slots, prepared)
-        return results if self._manifest.returns_tuple else results[0]
+        raise NotImplementedError
 
     def bind(self, /, **values: Any) -> "Kernel":
         """A kernel that takes only the remaining arguments.
 
         Arrays are copied, so later changes to them have no effect. Constant inputs are repacked once, not at each call.
         """
-        manifest = self._manifest
-        named = zip(signature.name_arguments(manifest, self._bound, 0, list(values)), values.values(), strict=True)
-        bound = {**self._bound, **{name: _snapshot(manifest, name, value) for name, value in named}}
-        kernel = object.__new__(Kernel)
-        kernel._start(self._code, bound)
-        kernel._prepared.update(self._prepared)
-        kernel._prepare_early()
+        names = signature.name_arguments(self._manifest, self._bound, 0, list(values))
+        values = dict(zip(names, values.values(), strict=True))
+        kernel = object.__new__(type(self))
+        kernel._start(self._code, self._bound | self._snapshots(values))
+        kernel._take_over(self, values)
         return kernel
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -175,31 +150,57 @@ class Kernel:
         manifest = self._manifest
         results = ", ".join(declaration(tensor).partition(": ")[2] for tensor in manifest.results)
         returns = f"({results})" if manifest.returns_tuple else results
-        threads = "1 thread" if manifest.threads == 1 else f"{manifest.threads} threads"
+        threads = "" if manifest.is_gpu else ", 1 thread" if manifest.threads == 1 else f", {manifest.threads} threads"
         bound = f", {', '.join(self._bound)} bound" if self._bound else ""
         parameters = signature.describe(manifest, self._bound)
-        return f"<Kernel {manifest.name}({parameters}) -> {returns} for {manifest.isa}, {threads}{bound}>"
+        return f"<Kernel {manifest.name}({parameters}) -> {returns} for {manifest.isa}{threads}{bound}>"
 
-    def __getstate__(self) -> tuple[_Code, dict[str, Any]]:
+    def __getstate__(self) -> tuple[Any, ...]:
         return self._code, self._bound
 
-    def __setstate__(self, state: tuple[_Code, dict[str, Any]]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         code, bound = state
-        self._start(code, {name: _snapshot(code.artifact.manifest, name, value) for name, value in bound.items()})
+        self._manifest = code.artifact.manifest
+        self._start(code, self._snapshots(bound))
+
+    def _take_over(self, origin: Self, values: Mapping[str, Any]) -> None:
+        """Ends `bind`: keep what the original has prepared, and prepare what these new values allow."""
+        raise NotImplementedError
+
+    def _on_host(self, tensor: Tensor, value: object) -> Array:
+        return arguments.as_input(tensor, value)
+
+    def _snapshots(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self._snapshot(name, value) for name, value in values.items()}
+
+    def _snapshot(self, name: str, value: Any) -> object:
+        """A checked copy of an argument, which its owner can no longer change."""
+        for tensor in self._manifest.inputs:
+            if tensor.name == name:
+                array = self._on_host(tensor, value)
+                owner, offset, _ = new_block(array.nbytes)
+                copy = ndarray(array.shape, tensor.dtype.numpy, owner, offset)
+                copy[...] = array
+                return copy
+        for scalar in self._manifest.scalars:
+            if scalar.name == name:
+                arguments.scalar_encoder(scalar)(value)
+                return value.item() if isinstance(value, ndarray) else value
+        return arguments.as_size(name, value)
 
     def _new_route(self, form: object, positional: int, named: Sequence[str]) -> signature.Route:
         route = signature.route_call(self._manifest, self._bound, positional, named)
-        _remember(self._routes, form, route, _MAX_ROUTES)
+        remember(self._routes, form, route, _MAX_ROUTES)
         return route
 
-    def _new_plan(self, route: signature.Route, key: tuple[Any, ...]) -> _Plan:
+    def _new_plan(self, route: signature.Route, key: tuple[Any, ...]) -> Plan[Any]:
         """A key is the shapes of the inputs passed, then the name and the value of each size passed."""
         shapes, given = self._bound_shapes_and_sizes()
-        shapes |= {tensor.name: shape for (*_, tensor), shape in zip(route.inputs, key, strict=False)}
+        shapes |= {tensor.name: tuple(shape) for (*_, tensor), shape in zip(route.inputs, key, strict=False)}
         sizes = key[len(route.inputs) :]
         given |= {name: arguments.as_size(name, value) for name, value in zip(sizes[::2], sizes[1::2], strict=True)}
         plan = self._plan(arguments.settle_sizes(self._manifest, shapes, given), shapes)
-        _remember(self._plans, key, plan, _MAX_PLANS)
+        remember(self._plans, key, plan, _MAX_PLANS)
         return plan
 
     def _bound_shapes_and_sizes(self) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
@@ -207,36 +208,7 @@ class Kernel:
         shapes = {tensor.name: bound[tensor.name].shape for tensor in self._manifest.inputs if tensor.name in bound}
         return shapes, {name: bound[name] for name in signature.size_names(self._manifest) if name in bound}
 
-    def _add_out(
-        self,
-        slots: Slots,
-        out: tuple[Any, ...],
-        plan: _Plan,
-        route: signature.Route,
-        values: tuple[Any, ...],
-        converted: tuple[Array, ...],
-    ) -> None:
-        tensors = self._manifest.results
-        if len(out) != len(tensors):
-            wanted = "one array" if len(tensors) == 1 else f"a tuple of {len(tensors)} arrays"
-            raise TypeError(f"out must be {wanted}, not {len(out)}")
-        for index, array in enumerate(out):
-            shape, dtype, _ = plan.results[index]
-            is_plain = type(array) is ndarray and array.dtype is dtype and array.shape == shape
-            if not is_plain or array.flags.num & WRITABLE_DENSE != WRITABLE_DENSE:
-                arguments.check_out(tensors[index], shape, array)
-            start = POINTERS[id(array) >> 3]
-            end = start + array.nbytes
-            slots.append(start)
-            for place, slot, _, other in route.inputs:
-                # Unless an input was converted, each is one range of bytes, which is quick to compare.
-                if converted or (slots[slot] < end and start < slots[slot] + values[place].nbytes):
-                    arguments.check_apart(tensors[index], array, other, values[place])
-            if index:
-                for other, earlier in zip(tensors, out[:index], strict=False):
-                    arguments.check_apart(tensors[index], array, other, earlier)
-
-    def _plan(self, sizes: Mapping[str, int], shapes: Mapping[str, tuple[int, ...]]) -> _Plan:
+    def _plan(self, sizes: Mapping[str, int], shapes: Mapping[str, tuple[int, ...]]) -> Plan[Any]:
         manifest = self._manifest
         program = self._code.program().with_sizes([sizes[size.name] for size in manifest.free_sizes])
         for tensor, wanted in zip(manifest.inputs, program.shapes, strict=False):
@@ -250,22 +222,20 @@ class Kernel:
             (shape, tensor.dtype.numpy, size_class(math.prod(shape) * tensor.dtype.bytes))
             for tensor, shape in zip(manifest.results, program.shapes[len(manifest.inputs) :], strict=True)
         )
+        tensors = zip((*manifest.inputs, *manifest.results), program.shapes, strict=True)
+        slot_bytes = (0,) * len(manifest.scalars) + tuple(math.prod(shape) * t.dtype.bytes for t, shape in tensors)
         is_empty = not any(size for _, _, size in results)
-        return _Plan(program, results, is_empty, tuple(sizes[name] for name in manifest.prepare_sizes if name in sizes))
+        prepare_sizes = tuple(sizes[name] for name in manifest.prepare_sizes if name in sizes)
+        return Plan(program, results, slot_bytes, is_empty, prepare_sizes)
 
-    def _prepare(self, plan: _Plan, slots: Slots) -> object:
-        prepared = plan.program.prepare(slots)
-        _remember(self._prepared, plan.prepare_sizes, prepared, _MAX_PREPARED)
-        return prepared
-
-    def _prepare_early(self) -> None:
-        """Check the bound values against each other, and prepare now if they settle all that preparing reads."""
+    def _plan_to_prepare(self) -> Plan[Any] | None:
+        """Check the bound values against each other. There is a plan if they settle all that preparing reads."""
         manifest = self._manifest
         shapes, given = self._bound_shapes_and_sizes()
         known = arguments.settle_sizes(manifest, shapes, given)
         unknown = [size.name for size in manifest.free_sizes if size.name not in known]
         if not self._keeps_prepared or set(unknown) & set(manifest.prepare_sizes):
-            return
+            return None
         # Reads are proved in bounds only for a whole, valid call. Find one; failing that, the first real call prepares.
         for stand_in in _STAND_IN_SIZES:
             try:
@@ -275,9 +245,8 @@ class Kernel:
                     raise
                 continue
             if not plan.is_empty:
-                if plan.prepare_sizes not in self._prepared:
-                    self._prepare(plan, [*signature.bound_slots(manifest, self._bound), *[0] * len(plan.results)])
-                return
+                return plan
+        return None
 
 
 def load(artifact: Artifact) -> Kernel:
@@ -287,23 +256,7 @@ def load(artifact: Artifact) -> Kernel:
     return kernel
 
 
-def _snapshot(manifest: Manifest, name: str, value: Any) -> object:
-    """A checked copy of an argument, which its owner can no longer change."""
-    for tensor in manifest.inputs:
-        if tensor.name == name:
-            array = arguments.as_input(tensor, value)
-            owner, offset, _ = new_block(array.nbytes)
-            copy = ndarray(array.shape, tensor.dtype.numpy, owner, offset)
-            copy[...] = array
-            return copy
-    for scalar in manifest.scalars:
-        if scalar.name == name:
-            arguments.scalar_encoder(scalar)(value)
-            return value.item() if isinstance(value, ndarray) else value
-    return arguments.as_size(name, value)
-
-
-def _remember(cache: dict[object, Any], key: object, value: object, limit: int) -> None:
+def remember(cache: dict[object, Any], key: object, value: object, limit: int) -> None:
     """Add to a cache, and drop its oldest entries. Each step is atomic, so threads need no lock."""
     cache[key] = value
     if len(cache) > limit:

@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Final
 
@@ -24,70 +24,88 @@ _Shapes: Final = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, _Pointer, _Po
 _FUNCTIONS: Final = ("shapes", "prepared_bytes", "workspace_bytes", "prepare", "run")
 
 
-class NativeProgram:
-    """Implements `Program`. The code stays loaded while this, or anything that it returned, is in use."""
+class LinkedCode:
+    """The functions of `kernel.o`. The code stays loaded while this is in use."""
 
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, imports: Iterable[str] | None, more_functions: Iterable[str] = ()) -> None:
         self.manifest = manifest = artifact.manifest
         require_runnable(manifest)
-        symbols = [f"{manifest.symbol}_{function}" for function in _FUNCTIONS]
+        symbols = [f"{manifest.symbol}_{function}" for function in (*_FUNCTIONS, *more_functions)]
         try:
-            self._library = Library(artifact.object_code, symbols, ("memcpy", "memmove", "memset"))
+            self._library = Library(artifact.object_code, symbols, imports)
         except RuntimeError as error:
             raise ArtifactError(f"the code of the kernel {manifest.name!r} does not link: {error}") from None
-        shapes, prepared_bytes, workspace_bytes, prepare, run = map(self._library.address, symbols)
+        shapes, prepared_bytes, workspace_bytes, prepare, run = map(self.address, _FUNCTIONS)
         self.shapes = _Shapes(shapes)
         self.prepared_bytes = _ByteCount(prepared_bytes)
         self.workspace_bytes = _ByteCount(workspace_bytes)
         self.prepare = _Step(prepare)
         self.run = _Step(run)
-        self.pool = shared_pool() if manifest.threads > 1 else None
+
+    def address(self, function: str) -> int:
+        return self._library.address(f"{self.manifest.symbol}_{function}")
+
+    def error(self, status: int, details: Sequence[int] = ()) -> Exception:
+        manifest = self.manifest
+        if not 1 <= status <= len(manifest.faults):
+            return ArtifactError(f"the kernel {manifest.name!r} returned the unknown status {status}")
+        return fault_error(manifest.faults[status - 1], details)
+
+
+class SizedCode:
+    """What follows from the sizes alone. Raises `OperatorError` if they are not allowed."""
+
+    def __init__(self, code: LinkedCode, sizes: Sequence[int]) -> None:
+        manifest = code.manifest
+        ranks = [len(tensor.shape) for tensor in (*manifest.inputs, *manifest.results)]
+        packed = struct.pack(f"{len(sizes)}q", *sizes)
+        self.pack = partial(struct.Struct(f"{len(packed)}s{'8s' * len(manifest.scalars)}{len(ranks)}Q").pack, packed)
+        """From the slots to the functions' `arguments`."""
+
+        dimensions = (ctypes.c_int64 * sum(ranks))()
+        details = (ctypes.c_int64 * FAULT_DETAILS)()
+        if status := code.shapes(packed, dimensions, details):
+            raise code.error(status, list(details))
+        remaining = iter(dimensions)
+        self.shapes = [tuple(itertools.islice(remaining, rank)) for rank in ranks]
+        self.prepared_bytes = size_class(code.prepared_bytes(packed))
+        self.workspace_bytes = size_class(code.workspace_bytes(packed))
+
+
+class NativeProgram(LinkedCode):
+    """Implements `Program`."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        super().__init__(artifact, ("memcpy", "memmove", "memset"))
+        self.pool = shared_pool() if self.manifest.threads > 1 else None
 
     def with_sizes(self, sizes: Sequence[int]) -> "SizedNativeProgram":
         return SizedNativeProgram(self, sizes)
 
 
-class SizedNativeProgram:
+class SizedNativeProgram(SizedCode):
     """Implements `SizedProgram`. `run` is on the path of every call, so all that can be is worked out beforehand."""
 
     def __init__(self, program: NativeProgram, sizes: Sequence[int]) -> None:
-        manifest = program.manifest
-        ranks = [len(tensor.shape) for tensor in (*manifest.inputs, *manifest.results)]
+        super().__init__(program, sizes)
         self._program = program
-        packed = struct.pack(f"{len(sizes)}q", *sizes)
-        self._pack = partial(struct.Struct(f"{len(packed)}s{'8s' * len(manifest.scalars)}{len(ranks)}Q").pack, packed)
-
-        dimensions = (ctypes.c_int64 * sum(ranks))()
-        details = (ctypes.c_int64 * FAULT_DETAILS)()
-        if status := program.shapes(packed, dimensions, details):
-            raise self._error(status, list(details))
-        remaining = iter(dimensions)
-        self.shapes = [tuple(itertools.islice(remaining, rank)) for rank in ranks]
-        self._prepared_bytes = size_class(program.prepared_bytes(packed))
-        self._workspace_bytes = size_class(program.workspace_bytes(packed))
 
     def prepare(self, slots: Slots) -> object:
-        prepared = new_block(self._prepared_bytes)
-        _held, _, workspace = take_block(self._workspace_bytes)
-        if status := self._program.prepare(self._pack(*slots), prepared[2], workspace, self._program.pool):
-            raise self._error(status)
+        prepared = new_block(self.prepared_bytes)
+        _held, _, workspace = take_block(self.workspace_bytes)
+        if status := self._program.prepare(self.pack(*slots), prepared[2], workspace, self._program.pool):
+            raise self._program.error(status)
         return prepared
 
     def run(self, slots: Slots, prepared: Any) -> None:
         program = self._program
-        arguments = self._pack(*slots)
+        arguments = self.pack(*slots)
         workspace = None
-        if self._workspace_bytes:
-            _held, _, workspace = take_block(self._workspace_bytes)
-        if prepared is None and self._prepared_bytes:
-            prepared = take_block(self._prepared_bytes)
+        if self.workspace_bytes:
+            _held, _, workspace = take_block(self.workspace_bytes)
+        if prepared is None and self.prepared_bytes:
+            prepared = take_block(self.prepared_bytes)
             if status := program.prepare(arguments, prepared[2], workspace, program.pool):
-                raise self._error(status)
+                raise program.error(status)
         if status := program.run(arguments, prepared and prepared[2], workspace, program.pool):
-            raise self._error(status)
-
-    def _error(self, status: int, details: Sequence[int] = ()) -> Exception:
-        manifest = self._program.manifest
-        if not 1 <= status <= len(manifest.faults):
-            return ArtifactError(f"the kernel {manifest.name!r} returned the unknown status {status}")
-        return fault_error(manifest.faults[status - 1], details)
+            raise program.error(status)

@@ -52,10 +52,13 @@ class Device:
         """The context that PyTorch and CuPy use too. It is never released."""
         return driver().get("cuDevicePrimaryCtxRetain", self.handle)
 
+    def is_current(self) -> bool:
+        return _current_handle() == self.handle
+
     @contextmanager
     def current(self) -> Iterator[None]:
         """Work in this thread's context if that is on this device, and else in the primary one."""
-        if _current_handle() == self.handle:
+        if self.is_current():
             yield
             return
         driver().call("cuCtxPushCurrent_v2", self.primary_context)
@@ -86,8 +89,8 @@ def numbered_device(number: int) -> Device:
 
 
 def _current_handle() -> int | None:
-    handle = ctypes.c_int()
-    return None if driver().is_inherited or driver().function("cuCtxGetDevice")(handle) else handle.value
+    started, handle = driver(), ctypes.c_int()
+    return None if started.is_inherited or started.function("cuCtxGetDevice")(handle) else handle.value
 
 
 @cache

@@ -20,6 +20,7 @@ _LIBRARY: Final = "libcuda.so.1"
 _NOT_INITIALIZED: Final = 3
 _NO_DEVICE: Final = 100
 _RELAXED_CAPTURE: Final = 2
+_EVENT_WITHOUT_TIMING: Final = 2
 
 # cuda.h maps some names to `_v2` symbols. The plain ones still exist, and take 32-bit addresses.
 _PARAMETERS: Final[dict[str, tuple[Any, ...]]] = {
@@ -69,7 +70,7 @@ class Driver:
 
     def __init__(self) -> None:
         try:
-            self._library = ctypes.CDLL(_LIBRARY)
+            self._library = ctypes.CDLL(_LIBRARY, ctypes.RTLD_GLOBAL)  # Launchers link to its symbols.
         except OSError as error:
             raise TargetError(f"no NVIDIA driver is installed ({error})") from None
         self._functions: dict[str, Any] = {}
@@ -90,13 +91,10 @@ class Driver:
             )
         os.register_at_fork(after_in_child=lambda: setattr(self, "is_inherited", True))
 
-    def address(self, name: str) -> int:
-        return int(ctypes.cast(self._library[name], c_void_p).value or 0)
-
     def function(self, name: str) -> Any:
         """It returns a `CUresult`, unchecked."""
         if name not in self._functions:
-            self._functions[name] = ctypes.CFUNCTYPE(c_int, *_PARAMETERS[name])(self.address(name))
+            self._functions[name] = ctypes.CFUNCTYPE(c_int, *_PARAMETERS[name])((name, self._library))
         return self._functions[name]
 
     def call(self, name: str, *arguments: object) -> None:
@@ -121,13 +119,28 @@ class Driver:
         return f"{text}; {_ADVICE[status]}" if status in _ADVICE else text
 
     def is_capturing(self, stream: int) -> bool:
+        if stream <= LEGACY_STREAM:  # It cannot be captured.
+            return False
         state = c_int()
         self.call("cuStreamIsCapturing", stream, state)
         return bool(state.value)
 
+    def order(self, earlier: int, later: int) -> None:
+        """Make one stream's future work wait for all that another has been given so far."""
+        event = self.get("cuEventCreate", _EVENT_WITHOUT_TIMING)
+        try:
+            self.call("cuEventRecord", event, earlier)
+            self.call("cuStreamWaitEvent", later, event, 0)
+        finally:
+            self.function("cuEventDestroy_v2")(event)
+
+    def wait(self, stream: int) -> None:
+        with self.apart_from_captures():
+            self.call("cuStreamSynchronize", stream)
+
     @contextmanager
     def apart_from_captures(self) -> Iterator[None]:
-        """While any stream is captured the driver forbids all threads to allocate, free or wait, unless they say this."""
+        """While a stream is captured, the driver forbids every thread to allocate, free or wait, outside this."""
         mode = c_int(_RELAXED_CAPTURE)
         self.call("cuThreadExchangeStreamCaptureMode", mode)
         try:

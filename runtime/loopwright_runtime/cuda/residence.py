@@ -1,0 +1,73 @@
+"""A kernel's bound inputs and prepared constants, on each GPU that it is called on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from loopwright_runtime.cuda.device import Device
+from loopwright_runtime.cuda.driver import driver
+from loopwright_runtime.cuda.memory import Allocation, upload
+from loopwright_runtime.cuda.program import GpuProgram
+from loopwright_runtime.errors import DeviceError
+from loopwright_runtime.kernel import MAX_PREPARED, Plan, remember
+from loopwright_runtime.memory import Array
+from loopwright_runtime.native import SizedCode
+from loopwright_runtime.program import Slots
+
+
+@dataclass(slots=True)
+class Resident:
+    """All that a call needs of them. It is complete before any call sees it, so every stream may read it."""
+
+    inputs: tuple[tuple[int, Allocation], ...]
+    """By slot."""
+    prepared: Allocation | None
+    is_captured: bool = False
+
+
+class Residence:
+    """The device must be current in each method."""
+
+    def __init__(self, inputs: Mapping[int, Array], keeps_prepared: bool) -> None:
+        self._inputs = inputs
+        self._keeps_prepared = keeps_prepared
+        self._copies: dict[tuple[int, int], Allocation] = {}
+        self._prepared: dict[object, Allocation] = {}
+        self.residents: dict[object, Resident] = {}
+        """By the device's ordinal and the sizes that preparing reads."""
+
+    def inherit(self, origin: "Residence") -> None:
+        self._copies.update(origin._copies)
+        self._prepared.update(origin._prepared)
+
+    def copies(self, device: Device, stream: int) -> tuple[tuple[int, Allocation], ...]:
+        for slot, array in self._inputs.items():
+            if (device.ordinal, slot) not in self._copies:
+                if driver().is_capturing(stream):
+                    raise DeviceError(
+                        f"the kernel's bound inputs are not on {device} yet; call it there once before the capture"
+                    )
+                copy = Allocation(device, array.nbytes)
+                upload(copy.address, array, stream)
+                driver().wait(stream)
+                self._copies.setdefault((device.ordinal, slot), copy)
+        return tuple((slot, self._copies[device.ordinal, slot]) for slot in self._inputs)
+
+    def settle(self, program: GpuProgram, plan: Plan[SizedCode], slots: Slots, device: Device, stream: int) -> Resident:
+        key, sized = (device.ordinal, plan.prepare_sizes), plan.program
+        inputs, prepared = self.copies(device, stream), self._prepared.get(key)
+        if prepared is None and self._keeps_prepared and sized.prepared_bytes:
+            if driver().is_capturing(stream):
+                return Resident(inputs, None)  # The graph will prepare for itself, at each replay.
+            prepared, workspace = Allocation(device, sized.prepared_bytes), Allocation(device, sized.workspace_bytes)
+            for slot, copy in inputs:
+                slots[slot] = copy.address
+            if status := program.prepare(sized.pack(*slots), prepared.address, workspace.address, stream):
+                raise program.error(status)
+            driver().wait(stream)
+            remember(self._prepared, key, prepared, self._limit())
+        resident = Resident(inputs, prepared)
+        remember(self.residents, key, resident, self._limit())
+        return resident
+
+    def _limit(self) -> int:
+        return MAX_PREPARED * len({ordinal for ordinal, _ in list(self._copies)})
