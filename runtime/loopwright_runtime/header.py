@@ -8,20 +8,14 @@ from typing import Final
 from loopwright_runtime.manifest import FAULT_DETAILS, Manifest, Tensor
 
 _HEADER: Final = Template("""\
-/* A Loopwright kernel. Link kernel.o; it needs only the C library.
+/* A Loopwright kernel. Link kernel.o; it needs only $needs.
  *
 $description
  *
  * Tensors are row-major, dense and aligned to their element. Results overlap neither inputs nor each other.
  *
  * To call it:
- *   1. Fill the slots, and allocate prepared_bytes() and workspace_bytes(), each aligned to 64 bytes.
- *      A block of 0 bytes may be null.
- *   2. If the sizes can vary, call shapes(): it checks them and tells every tensor's dimensions.
- *      When every result is empty, stop here.
- *   3. Call prepare(), which repacks the constant inputs into `prepared`.
- *   4. Call run() as often as you like. Calls at the same time share `prepared`, but each needs its own workspace.
- */
+$steps */
 #ifndef ${symbol}_H
 #define ${symbol}_H
 
@@ -71,14 +65,52 @@ enum {
 int32_t ${symbol}_shapes(const lw_value *sizes, int64_t *dimensions, int64_t *details);
 int64_t ${symbol}_prepared_bytes(const lw_value *sizes);
 int64_t ${symbol}_workspace_bytes(const lw_value *sizes);
-int32_t ${symbol}_prepare(const lw_value *arguments, void *prepared, void *workspace, lw_pool *pool);
-int32_t ${symbol}_run(const lw_value *arguments, const void *prepared, void *workspace, lw_pool *pool);
-
+$functions
 #ifdef __cplusplus
 }
 #endif
 
 #endif
+""")
+
+_CPU_STEPS: Final = """\
+ *   1. Fill the slots, and allocate prepared_bytes() and workspace_bytes(), each aligned to 64 bytes.
+ *      A block of 0 bytes may be null.
+ *   2. If the sizes can vary, call shapes(): it checks them and tells every tensor's dimensions.
+ *      When every result is empty, stop here.
+ *   3. Call prepare(), which repacks the constant inputs into `prepared`.
+ *   4. Call run() as often as you like. Calls at the same time share `prepared`, but each needs its own workspace.
+"""
+
+_CPU_FUNCTIONS: Final = Template("""\
+int32_t ${symbol}_prepare(const lw_value *arguments, void *prepared, void *workspace, lw_pool *pool);
+int32_t ${symbol}_run(const lw_value *arguments, const void *prepared, void *workspace, lw_pool *pool);
+""")
+
+_GPU_STEPS: Final = """\
+ *   1. Make a CUDA context current: with the runtime API, cudaSetDevice() does. The driver must support CUDA 12.
+ *   2. Fill the slots, which are in host memory and point to tensors in device memory. Allocate prepared_bytes() and
+ *      workspace_bytes() of device memory, each aligned to 256 bytes. A block of 0 bytes may be null.
+ *   3. If the sizes can vary, call shapes(): it checks them and tells every tensor's dimensions.
+ *      When every result is empty, stop here.
+ *   4. Call prepare(), which repacks the constant inputs into `prepared`.
+ *   5. Call run() as often as you like. Calls on different streams share `prepared`, once it is ready, but each needs
+ *      its own workspace.
+ *
+ * prepare() and run() enqueue their work on the stream and return, so a graph can capture them. Only a kernel that
+ * takes indices from tensor values waits, to report a bad one; in a capture it does not, and a bad index reads 0.
+ *
+ * load() has the driver compile the kernel, which can be slow. The first call does so if you have not. Call unload()
+ * only when no stream or graph holds the kernel's work.
+"""
+
+_GPU_FUNCTIONS: Final = Template("""\
+struct CUstream_st; /* Both CUstream and cudaStream_t point to one. */
+
+int32_t ${symbol}_load(void);
+int32_t ${symbol}_unload(void);
+int32_t ${symbol}_prepare(const lw_value *arguments, void *prepared, void *workspace, struct CUstream_st *stream);
+int32_t ${symbol}_run(const lw_value *arguments, const void *prepared, void *workspace, struct CUstream_st *stream);
 """)
 
 
@@ -87,6 +119,9 @@ def c_header(manifest: Manifest) -> str:
     tensors = (*manifest.inputs, *manifest.results)
     return _HEADER.substitute(
         description="\n".join(f" * {_as_comment(line)}".rstrip() for line in _describe(manifest)),
+        needs="the C library and the CUDA driver (-lcuda)" if manifest.is_gpu else "the C library",
+        steps=_GPU_STEPS if manifest.is_gpu else _CPU_STEPS,
+        functions=(_GPU_FUNCTIONS if manifest.is_gpu else _CPU_FUNCTIONS).substitute(symbol=manifest.symbol),
         symbol=manifest.symbol,
         slots=len(manifest.free_sizes) + len(manifest.scalars) + len(tensors),
         dimensions=sum(len(tensor.shape) for tensor in tensors),
@@ -96,8 +131,12 @@ def c_header(manifest: Manifest) -> str:
 
 def _describe(manifest: Manifest) -> Iterator[str]:
     yield f"Operator:  {manifest.name}"
-    yield f"Runs on:   {manifest.isa} (needs {', '.join(manifest.features)})"
-    yield f"Threads:   up to {manifest.threads}"
+    processor = f"{manifest.launcher or manifest.isa} (needs {', '.join(manifest.features)})"
+    if manifest.is_gpu:
+        yield f"Runs on:   {manifest.isa} or newer, called from {processor}"
+    else:
+        yield f"Runs on:   {processor}"
+        yield f"Threads:   up to {manifest.threads}"
     if manifest.fixed_sizes:
         yield "Sizes:     " + ", ".join(f"{name} = {value}" for name, value in sorted(manifest.fixed_sizes.items()))
     yield ""
@@ -110,6 +149,8 @@ def _describe(manifest: Manifest) -> Iterator[str]:
     yield "  " + (", ".join([*constants, *manifest.prepare_sizes]) or "(nothing)")
     yield ""
     yield "Statuses:"
+    if manifest.is_gpu:
+        yield " <0  minus the CUresult of a call to the driver"
     yield "  0  success"
     for status, fault in enumerate(manifest.faults, 1):
         yield f"  {status}  {fault.message} (operator.op, line {fault.line}, column {fault.column})"

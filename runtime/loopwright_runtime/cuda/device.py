@@ -88,13 +88,6 @@ def numbered_device(number: int) -> Device:
     return found[number]
 
 
-def numbered_device(number: int) -> Device:
-    found = devices()
-    if type(number) is not int or not 0 <= number < len(found):
-        raise TargetError(f"there is no GPU {number!r}; this machine has {', '.join(map(str, found))}")
-    return found[number]
-
-
 def _current_handle() -> int | None:
     started, handle = driver(), ctypes.c_int()
     return None if started.is_inherited or started.function("cuCtxGetDevice")(handle) else handle.value
