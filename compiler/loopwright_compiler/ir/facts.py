@@ -161,6 +161,8 @@ class Facts:
                 return min(lowest + 1, 0), max(highest - 1, 0)
             case Op("and", (_, Const(mask))) if mask >= 0:
                 return 0, mask
+            case Op("xor", (left, right)):
+                return _range_of_xor(self._range(left), self._range(right))
             case Op("cast", (operand,)) if operand.dtype.is_integer and operand.dtype.bits <= 32:
                 return operand.dtype.lowest, operand.dtype.highest
             case Op("fault"):
@@ -183,6 +185,14 @@ def _mixed(first: Terms, first_factor: int, second: Terms, second_factor: int) -
     for atom, coefficient in second:
         coefficients[atom] = coefficients.get(atom, 0) + coefficient * second_factor
     return sorted_terms(coefficients)
+
+
+def _range_of_xor(first: tuple[float, float], second: tuple[float, float]) -> tuple[float, float]:
+    """The greater operand keeps the bits that the lesser does not reach."""
+    lesser, greater = sorted([first[1], second[1]])
+    if min(first[0], second[0], lesser) < 0:
+        return -inf, inf
+    return 0, inf if greater == inf else int(greater) | (1 << int(lesser).bit_length()) - 1
 
 
 def _range_of_product(ranges: Iterable[tuple[float, float]]) -> tuple[float, float]:

@@ -89,11 +89,14 @@ class Allocate:
 
 @dataclass(frozen=True, slots=True)
 class Produce:
-    """Marks the statements that compute a stage. What is computed `ahead` is not read until after the next barrier."""
+    """Marks the statements that compute a stage.
+
+    A pipeline computes it `ahead`, between barriers of its own, and waits for it too if it is `asynchronous`.
+    """
 
     stage: str
     body: Stmt
-    ahead: bool = False
+    timing: Literal["now", "ahead", "asynchronous"] = "now"
 
 
 @dataclass(frozen=True, slots=True)

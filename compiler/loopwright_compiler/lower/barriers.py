@@ -1,6 +1,7 @@
 """Places barriers between the stages of a launch, from what they read and write in shared memory."""
 
 from dataclasses import dataclass, replace
+from typing import Final
 
 from loopwright_compiler.ir.expr import Buffer
 from loopwright_compiler.ir.facts import Facts
@@ -13,10 +14,10 @@ from loopwright_compiler.ir.stmt import (
     Launch,
     Produce,
     Stmt,
-    Store,
     block,
+    buffers_read,
+    buffers_written,
     children,
-    expressions,
     map_children,
     statements,
 )
@@ -34,11 +35,39 @@ class _Accesses:
         return bool(self.writes & (later.reads | later.writes) or self.reads & later.writes)
 
 
+_NONE: Final = _Accesses()
+
+
 def place_barriers(root: Stmt, facts: Facts) -> Stmt:
     if not isinstance(root, Launch):
         return map_children(root, lambda child: place_barriers(child, facts))
-    shared = frozenset([s.buffer for s in statements(root) if isinstance(s, Allocate) and s.scope == "shared"])
-    return replace(root, body=_Placing(shared).visit(root.body, _Accesses(), frozenset())[0]) if shared else root
+    shared = shared_buffers(root)
+    # A pipeline has brought its own barriers.
+    ahead = [_produced(s) for s in statements(root) if isinstance(s, Produce) and s.timing != "now"]
+    unguarded = shared.difference(*ahead)
+    return replace(root, body=_Placing(unguarded).visit(root.body, _NONE, frozenset())[0]) if unguarded else root
+
+
+def shared_buffers(launch: Launch) -> frozenset[Buffer]:
+    return frozenset([s.buffer for s in statements(launch) if isinstance(s, Allocate) and s.scope == "shared"])
+
+
+def _produced(statement: Stmt) -> frozenset[Buffer]:
+    """The buffers that this statement writes, without the stages that are placed inside it."""
+    inner = [_produced(child) for child in children(statement) if not isinstance(child, Produce)]
+    return frozenset(buffers_written(statement)).union(*inner)
+
+
+def holds_meeting(root: Stmt, shared: frozenset[Buffer]) -> bool:
+    """Whether it has a barrier, or the production of one of these buffers, which may get one."""
+    return any(
+        isinstance(inner, Barrier) or (isinstance(inner, Produce) and not shared.isdisjoint(_produced(inner)))
+        for inner in statements(root)
+    )
+
+
+def _barriers(root: Stmt) -> int:
+    return sum(isinstance(inner, Barrier) for inner in statements(root))
 
 
 class _Placing:
@@ -49,32 +78,39 @@ class _Placing:
 
     def __init__(self, shared: frozenset[Buffer]) -> None:
         self._shared = shared
-
-    def _written_by(self, statement: Stmt) -> frozenset[Buffer]:
-        """The shared buffers that this statement writes, without the stages that are placed inside it."""
-        if isinstance(statement, Store):
-            return self._shared.intersection([write.buffer for write in statement.writes])
-        inner = [self._written_by(child) for child in children(statement) if not isinstance(child, Produce)]
-        return frozenset[Buffer]().union(*inner)
-
-    def _leads_to_production(self, statement: Stmt) -> bool:
-        return any(isinstance(inner, Produce) and self._written_by(inner) for inner in statements(statement))
+        self._done: dict[tuple[int, _Accesses, frozenset[Buffer]], tuple[Stmt, _Accesses]] = {}
 
     def _reads(self, parts: list[Stmt]) -> frozenset[Buffer]:
-        return self._shared.intersection(frozenset[Buffer]().union(*[e.buffers for s in parts for e in expressions(s)]))
+        return self._shared.intersection(frozenset[Buffer]().union(*map(buffers_read, parts)))
 
     def visit(self, statement: Stmt, since: _Accesses, own: frozenset[Buffer]) -> tuple[Stmt, _Accesses]:
         """`since` are the accesses since the last barrier. `own` are the buffers being produced around here."""
-        is_way = self._leads_to_production(statement)
-        produced = self._written_by(statement) if isinstance(statement, Produce) else frozenset()
-        needs = _Accesses(
-            self._reads([statement] if is_way else list(statements(statement))) - own - produced, produced
-        )
-        wait: list[Stmt] = [Barrier()] if since.conflicts_with(needs) else []
-        since = needs if wait else since | needs
-        if is_way:
-            statement, since = self._within(statement, replace(since, writes=since.writes - produced), own | produced)
-        return block([*wait, statement]), since | _Accesses(writes=produced)
+        key = id(statement), since, own
+        if key not in self._done:
+            self._done[key] = self._visit(statement, since, own)
+        return self._done[key]
+
+    def _visit(self, statement: Stmt, since: _Accesses, own: frozenset[Buffer]) -> tuple[Stmt, _Accesses]:
+        if isinstance(statement, Barrier):
+            return statement, _NONE
+        produced = self._shared & _produced(statement) if isinstance(statement, Produce) else frozenset()
+        is_way = any(holds_meeting(child, self._shared) for child in children(statement))
+        reads = self._reads([statement] if is_way else list(statements(statement)))
+        needs = _Accesses(reads - own - produced, produced)
+
+        def after(since: _Accesses) -> tuple[Stmt, _Accesses]:
+            if not is_way:
+                return statement, since | needs
+            inner, left = self._within(statement, since | _Accesses(needs.reads), own | produced)
+            return inner, left | _Accesses(writes=produced)
+
+        if not since.conflicts_with(needs):
+            unprotected = after(since)
+            # A barrier that only what came before calls for goes outside a loop or a branch, and so serves for all.
+            if not isinstance(statement, For | If) or _barriers(unprotected[0]) <= _barriers(after(_NONE)[0]):
+                return unprotected
+        inner, left = after(_NONE)
+        return block([Barrier(), inner]), left
 
     def _within(self, statement: Stmt, since: _Accesses, own: frozenset[Buffer]) -> tuple[Stmt, _Accesses]:
         if isinstance(statement, Block):
@@ -83,17 +119,13 @@ class _Placing:
                 part, since = self.visit(part, since, own)
                 parts.append(part)
             return block(parts), since
-        if isinstance(statement, Produce) and not self._leads_to_production(statement.body):
-            needs = _Accesses(self._reads(list(statements(statement))) - own)
-            wait: list[Stmt] = [Barrier()] if since.conflicts_with(needs) else []
-            return block([*wait, statement]), needs if wait else since | needs
         while True:
             done = {id(child): self.visit(child, since, own) for child in children(statement)}
-            after = _Accesses()
+            after = _NONE
             for _, accesses in done.values():
                 after |= accesses
             # A loop may start again from where it ended, or not run at all.
             if not isinstance(statement, For) or since | after == since:
                 rebuilt = map_children(statement, lambda child: done[id(child)][0])  # noqa: B023
-                return rebuilt, since | after if isinstance(statement, For | If) else after
+                return rebuilt, since if isinstance(statement, For) else after
             since |= after

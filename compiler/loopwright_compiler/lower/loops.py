@@ -27,6 +27,7 @@ Kind: TypeAlias = Literal["serial", "parallel", "unrolled", "lanes", "bound"]
 LONGEST_UNROLL: Final = 1024
 _VECTORS_UNROLLED: Final = 4
 _VECTORS_UNROLLED_IN_REDUCTION: Final = 16
+_TURNS_UNROLLED: Final = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +146,9 @@ class StageLoops:
                 kind = "unrolled" if longest <= few * width and mark.step == "vectorize" else kind
             if mark and mark.step == "cooperate":
                 turn, leaf = self._split(leaf, block_threads or 1, f"{loop.label}.thread", mark)
-                leaves.append(Loop(turn, extent, "serial", False, None, None))
+                is_short = self._longest(loop) <= _TURNS_UNROLLED * (block_threads or 1) * (mark.lanes or 1)
+                turns: Kind = "unrolled" if is_short and not plan.stage.reduction else "serial"
+                leaves.append(Loop(turn, extent, turns, False, None, None))
             leaves.append(Loop(leaf, extent, kind, reduces, loop, mark))
         return leaves + lanes
 
@@ -239,4 +242,4 @@ def _kind(mark: Mark | None) -> Kind:
         return "serial"
     if mark.step == "parallel":
         return "parallel"
-    return "bound" if mark.is_concurrent else "unrolled"
+    return "bound" if mark.is_concurrent and not mark.is_virtual else "unrolled"

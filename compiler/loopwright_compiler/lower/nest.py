@@ -128,6 +128,8 @@ class Nest:
     def _loop(self, loop: Loop, frontier: Frontier, together: bool, body: Body) -> Stmt:
         if loop.kind == "bound":
             return self._bound_loop(loop, frontier, body)
+        if loop.mark and loop.mark.is_virtual:
+            return self._virtual_loop(loop, frontier, body)
         variable, place = loop.variable, frontier.place
         unbound = frontier.unbound - {variable}
         starts: list[Expr] = [ZERO]
@@ -190,6 +192,14 @@ class Nest:
         return Let(
             variable, value, launched, body(replace(frontier, place=place, unbound=frontier.unbound - {variable}))
         )
+
+    def _virtual_loop(self, loop: Loop, frontier: Frontier, body: Body) -> Stmt:
+        """Like real threads, all virtual ones start, and their guards wait until they have met."""
+        variable, steps = loop.variable, self._loops.longest(loop, frontier.place.facts)
+        place = frontier.place.inside(variable, ZERO, Const(steps), sequential=False)
+        place = replace(place, threads={**place.threads, variable: Interval.of_extent(Const(steps))})
+        inner = body(replace(frontier, place=place, unbound=frontier.unbound - {variable}))
+        return For(variable, ZERO, Const(steps), inner, "unrolled", most_steps=steps)
 
     def _relaxed(self, condition: Expr, inner: frozenset[Var]) -> Expr | None:
         """What must hold for the condition to hold at some step of the inner loops."""

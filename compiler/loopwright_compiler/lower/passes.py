@@ -9,6 +9,7 @@ from loopwright_compiler.ir.expr import FALSE, FAULT_FLAG, Buffer, Load, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.stmt import NOTHING, Stmt, block, free_variables, is_nothing, when
 from loopwright_compiler.lower.barriers import place_barriers
+from loopwright_compiler.lower.copies import make_copies
 from loopwright_compiler.lower.partition import partition, split_ranges, weight
 from loopwright_compiler.lower.program import CompilerBug, Machine, Program, Routine
 from loopwright_compiler.lower.realize import Realizer
@@ -30,6 +31,7 @@ PASSES: Final[tuple[Pass, ...]] = (
     unroll,  # After partitioning, which makes the extents constant.
     split_ranges,  # After the last simplification, which learns more from a branch than from a loop's bounds.
     place_barriers,
+    make_copies,  # Last, when the guards that are left show which lanes go together.
 )
 
 MOST_UNROLLED_OPERATIONS: Final = 100_000
@@ -70,7 +72,8 @@ def _through(passes: Sequence[Pass], body: Stmt, pipeline: Pipeline, tensors: fr
 
 
 def _require_small_enough(schedule: Schedule, body: Stmt) -> None:
-    marks = [mark for plan in schedule.plans.values() for mark in plan.marks.values() if not mark.is_concurrent]
+    marks = [mark for plan in schedule.plans.values() for mark in plan.marks.values()]
+    marks = [mark for mark in marks if mark.is_virtual or not mark.is_concurrent]
     if marks and (operations := weight(body, schedule.pipeline.facts)) > MOST_UNROLLED_OPERATIONS:
         raise refusal(
             f"unrolled, the kernel would have about {operations:,} operations, and the limit is"

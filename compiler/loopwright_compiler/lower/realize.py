@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Final
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FALSE, ONE, Buffer, Const, Expr, Var
@@ -19,11 +18,15 @@ from loopwright_compiler.ir.stmt import (
     Produce,
     Stmt,
     block,
+    map_children,
     when,
 )
 from loopwright_compiler.lower.compute import Computation
+from loopwright_compiler.lower.interleave import interleave
+from loopwright_compiler.lower.limits import require_block_within_limits, require_memory_within_limits
 from loopwright_compiler.lower.loops import StageLoops
 from loopwright_compiler.lower.nest import Nest
+from loopwright_compiler.lower.pipelining import Pipelining
 from loopwright_compiler.lower.place import Place
 from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.lower.reduce import Reducing
@@ -34,8 +37,6 @@ from loopwright_compiler.lower.window import slide
 from loopwright_compiler.pipeline.reads import cover, regions_read
 from loopwright_compiler.pipeline.stage import FIRST_LOOP_ID, Numbering, Tensor
 from loopwright_compiler.schedule.state import Mark, Plan, Schedule, Site, refusal
-
-MOST_BLOCK_THREADS: Final = 1024
 
 
 class Realizer:
@@ -52,6 +53,8 @@ class Realizer:
         self._storage_depths: dict[str, int] = {}
         self._extents: dict[Var, Expr] = {}
         """The extent of each hardware index, in the launch that is being built."""
+        self._virtual: set[Var] = set()
+        self._pipelined: dict[Var, list[Plan]] = {}
         facts = schedule.pipeline.facts
         root = Place(facts, facts, {name: plan.stage.domain for name, plan in sites.plans.items()})
         self._store(sites.stored[ROOT], root)
@@ -61,7 +64,16 @@ class Realizer:
             self._at_root([p for p in roots if bool(p.precomputed_at) == is_early], root) for is_early in (True, False)
         ]
         self.prepared = tuple([Tensor(b, self._views[b].shape) for plan in early for b in self._storage_of(plan)])
-        self.prepare, self.run = locate_accesses(prepare, self._views), locate_accesses(run, self._views)
+        self.prepare, self.run = [self._finished(locate_accesses(body, self._views)) for body in (prepare, run)]
+
+    def _finished(self, statement: Stmt) -> Stmt:
+        """The steps that move whole statements of a launch. Each adds an axis to some buffers."""
+        if not isinstance(statement, Launch):
+            return map_children(statement, self._finished) if self._threads.launches else statement
+        shared = {name for name, plan in self._sites.plans.items() if self._threads.is_shared(plan)}
+        launch = replace(statement, body=interleave(statement.body, self._virtual, shared))
+        require_memory_within_limits(launch, self._sites.plans.values(), self._machine)
+        return Pipelining(self._pipelined, self._numbering, self._machine.has_asynchronous_copies).apply(launch)
 
     def _at_root(self, roots: list[Plan], place: Place) -> Stmt:
         body: Stmt = NOTHING
@@ -86,9 +98,7 @@ class Realizer:
             self._extents[mark.index] = simplify(build.maximum(self._extents[mark.index], extent), self._pipeline.facts)
         x, y, z = [self._extents[index] for index in THREAD_INDICES]
         threads = x * y * z
-        if isinstance(threads, Const) and threads.value > MOST_BLOCK_THREADS:
-            cause = f"a block would have {threads} threads ({x} by {y} by {z}), and the limit is {MOST_BLOCK_THREADS}"
-            raise refusal(f"{cause}; split the loop, and bind the inner one", mark.at)
+        require_block_within_limits(x, y, z, mark.at)
         if mark.index is not None:
             return mark.index, self._extents[mark.index]
         if not isinstance(threads, Const):
@@ -106,6 +116,8 @@ class Realizer:
             regions = self._regions([*computed, *stored], loops.plan, loops.ranges(level, place.facts), place)
             place = replace(place, regions={**place.regions, **regions})
             self._store(stored, place)
+        if ahead := [plan for plan in computed if plan.copies > 1]:
+            self._pipelined[loops.loops[level].variable] = ahead
         body = block([*[self._produce(plan, place) for plan in computed], rest(place)])
         return self._allocate(self._sites.allocated.get(site, []), body)
 
@@ -178,6 +190,7 @@ class Realizer:
             vector_bytes=self._machine.vector_bytes,
             block_threads=threads.value if isinstance(threads, Const) else 1 if in_launch else None,
         )
+        self._virtual.update([loop.variable for loop in loops.loops if loop.mark and loop.mark.is_virtual])
         meetings = [
             n for n, loop in enumerate(loops.loops, 1) if Site(plan.name, loop.site) in self._threads.meeting_places
         ]

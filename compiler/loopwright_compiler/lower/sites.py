@@ -109,12 +109,14 @@ class Sites:
         for level, site in enumerate(storage, 1):
             if (mark := self.mark(site)) and mark.is_concurrent:
                 depth = max(depth, level)
+        if plan.copies > 1:
+            depth = min(depth, max(len(storage) - 1, 0))  # The copies last from step to step.
         return storage[depth - 1] if depth else ROOT
 
     def check_races(self, plan: Plan, scope: Scope) -> None:
         for site in self.around[plan.name][len(self.storage[plan.name]) :]:
             mark = self.mark(site)
-            if mark and mark.is_concurrent and not (scope == "shared" and mark.thread_indices):
+            if mark and mark.is_concurrent and not (scope == "shared" and mark.is_threaded):
                 assert plan.store is not None
                 raise refusal(
                     f"{plan.name} is stored outside {describe(site)}, whose steps run in parallel and would all write"

@@ -1,6 +1,7 @@
 """What a schedule's GPU steps imply: which stages are launches, their memory, and where all threads must meet."""
 
 from loopwright_compiler.ir.stmt import Scope
+from loopwright_compiler.language.tree import Position
 from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.lower.sites import Sites, describe
 from loopwright_compiler.schedule.state import Mark, Plan, Site, refusal
@@ -31,6 +32,7 @@ class Threads:
         """The loops that have a collective stage somewhere inside."""
         for plan in sites.plans.values():
             in_launch = self.is_in_launch(plan)
+            self._check_arrangement(plan, machine)
             sites.check_races(plan, self.scopes[plan.name] if in_launch else "global")
             if in_launch:
                 self._check(plan)
@@ -86,7 +88,8 @@ class Threads:
                 raise refusal(f'{cause}; compute it inside the block loops, with store_in("shared")', mark.at)
             if mark.thread_indices and scope == "local":
                 self._check_local(plan, mark, loop in plan.reducing)
-        for reader in self._sites.readers[plan.name] if scope == "local" and self._thread_loops(around) else ():
+        is_divided = any(mark.is_threaded for site in around if (mark := self._sites.mark(site)))
+        for reader in self._sites.readers[plan.name] if scope == "local" and is_divided else ():
             inside = [site.stage for site in self._sites.around[reader.name] if site.stage] + [reader.name]
             hosts = {site.stage for site in around}
             for name in inside:
@@ -96,6 +99,38 @@ class Threads:
                         f' holds only its own part; use {plan.name}.store_in("shared"), or compute it inside {name}',
                         plan.compute.at,
                     )
+
+    def _check_arrangement(self, plan: Plan, machine: Machine) -> None:
+        for step, setting in (("pipeline", plan.pipeline), ("swizzle", plan.swizzle)):
+            if setting and not machine.has_gpu:
+                raise refusal(f"{step} is for GPUs, and the target is {machine.name}; remove this step", setting.at)
+            if setting and not self.is_shared(plan):
+                where = f"in {self.scopes[plan.name]} memory" if self.is_in_launch(plan) else "in no launch"
+                cause = f"{step} arranges a block's shared memory, and {plan.name} is {where}"
+                raise refusal(f'{cause}; compute it inside loops bound to blocks, with store_in("shared")', setting.at)
+        if plan.swizzle and len(plan.layout.loops if plan.layout else plan.stage.axes) < 2:
+            cause = f"swizzle tells rows apart, and {plan.name} is stored as one row"
+            raise refusal(f"{cause}; split its loop, and give both parts to layout", plan.swizzle.at)
+        if plan.pipeline:
+            self._check_pipeline(plan, plan.pipeline.at)
+
+    def _check_pipeline(self, plan: Plan, at: Position) -> None:
+        sites, loop = self._sites, describe(plan.compute)
+        if (mark := sites.mark(plan.compute)) and mark.is_concurrent:
+            cause = f"{plan.name} is computed in {loop}, whose steps all run at once, so none comes ahead of another"
+            raise refusal(f"{cause}; compute it at a serial loop, such as the outer one of a reduction", at)
+        if sites.storage[plan.name] != sites.around[plan.name]:
+            cause = f"each step of {loop} has its own copy of {plan.name}, so its values cannot be stored further out"
+            raise refusal(f"{cause}; remove this step, or the one that stores it there", at)
+        members = sites.members(plan)
+        for source in sites.plans.values():
+            is_read = any(reader in members for reader in sites.readers[source.name])
+            if is_read and source not in members and plan.compute in sites.around[source.name]:
+                raise refusal(
+                    f"{plan.name} is filled for later steps of {loop}, but needs {source.name}, which is computed only"
+                    f" for the present one; inline {source.name}, or compute it inside {plan.name} or further out",
+                    at,
+                )
 
     def _check_local(self, plan: Plan, mark: Mark, reduces: bool) -> None:
         for site, outer in reversed(self._thread_loops(self._sites.around[plan.name])):

@@ -1,6 +1,6 @@
 """Simplifies a nest with what is known at each statement, and unrolls its loops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from loopwright_compiler.ir import build
@@ -41,8 +41,26 @@ def facts_inside(statement: Stmt, facts: Facts) -> Facts:
     return facts
 
 
+def map_inside(statement: Stmt, facts: Facts, change: Callable[[Stmt, Facts], Stmt]) -> Stmt:
+    """Changes each child, given what holds there."""
+    if isinstance(statement, If):
+        condition, otherwise = statement.condition, statement.otherwise
+        skipped = otherwise if is_nothing(otherwise) else change(otherwise, facts.assume(~condition))
+        return when(condition, change(statement.then, facts.assume(condition)), skipped)
+    inner = facts_inside(statement, facts)
+    return map_children(statement, lambda child: change(child, inner))
+
+
+def rewritten(root: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
+    return map_children(map_expressions(root, change), lambda child: rewritten(child, change))
+
+
 def tidy(root: Stmt, facts: Facts) -> Stmt:
     return _Tidying({}, unrolls=False).visit(root, facts)
+
+
+def tidy_at(root: Stmt, values: Mapping[Var, Expr], facts: Facts) -> Stmt:
+    return _Tidying(dict(values), unrolls=False).visit(root, facts)
 
 
 def unroll(root: Stmt, facts: Facts) -> Stmt:
@@ -62,9 +80,6 @@ class _Tidying:
         match statement:
             case If(Const(value), then, otherwise):
                 return self.visit(then if value else otherwise, facts)
-            case If(condition, then, otherwise):
-                skipped = otherwise if is_nothing(otherwise) else self.visit(otherwise, facts.assume(~condition))
-                return when(condition, self.visit(then, facts.assume(condition)), skipped)
             case For(variable, start, stop, body, kind):
                 start, stop = pinned(start, facts), pinned(stop, facts)
                 longest = min(facts.upper(stop - start), statement.most_steps)
@@ -81,8 +96,7 @@ class _Tidying:
                     isinstance(value, Var) and value not in (*BLOCK_INDICES, *THREAD_INDICES)
                 ):
                     return self._with(variable, value).visit(body, facts)
-        inner = facts_inside(statement, facts)
-        return map_children(statement, lambda child: self.visit(child, inner))
+        return map_inside(statement, facts, self.visit)
 
     def _step(self, variable: Var, step: Expr, stop: Expr, body: Stmt, facts: Facts) -> Stmt:
         happens = simplify(step < stop, facts)
@@ -102,9 +116,4 @@ def fuse_multiply_adds(root: Stmt, facts: Facts) -> Stmt:
                 return build.apply("fma", *factors, -subtrahend)
         return node
 
-    rewrite: Callable[[Expr], Expr] = rewriter(fuse, lambda expr: expr.from_data)
-
-    def visit(statement: Stmt) -> Stmt:
-        return map_children(map_expressions(statement, rewrite), visit)
-
-    return visit(root)
+    return rewritten(root, rewriter(fuse, lambda expr: expr.from_data))

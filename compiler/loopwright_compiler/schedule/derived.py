@@ -88,7 +88,8 @@ def _spatial_relations(plan: Plan) -> tuple[Relation, ...]:
 def _taking_over(plan: Plan, stage: Stage) -> Plan:
     """A plan for a stage that does `plan`'s work, in its place. Threads stay with the stage that keeps the result."""
     marks = {v: mark for v, mark in plan.marks.items() if v in plan.reducing or mark.step in ("vectorize", "unroll")}
-    return replace(plan, stage=stage, marks=marks, store=None, hoist=None, scope=None, scope_at=None, layout=None)
+    storage = dict.fromkeys(["store", "hoist", "scope", "scope_at", "layout", "pipeline", "swizzle"])
+    return replace(plan, stage=stage, marks=marks, **storage)
 
 
 def _handed_over(schedule: Schedule, old: Plan, new: Plan, kept: frozenset[Buffer]) -> Schedule:

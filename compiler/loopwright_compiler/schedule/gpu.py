@@ -1,11 +1,16 @@
-"""The steps that spread a loop over a GPU's blocks and threads."""
+"""The steps that spread a loop over a GPU's blocks and threads, and that arrange its shared memory."""
 
+from dataclasses import replace
 from typing import Final
 
 from loopwright_compiler.ir.expr import Var
 from loopwright_compiler.ir.stmt import BLOCK_INDICES, THREAD_INDICES
 from loopwright_compiler.schedule.loops import marked, require_room_for_vector
-from loopwright_compiler.schedule.state import Mark, Plan, Schedule, listed, refusal
+from loopwright_compiler.schedule.placement import require_intermediate
+from loopwright_compiler.schedule.state import Mark, Plan, Schedule, Setting, listed, refusal
+
+MOST_COPIES: Final = 16
+MOST_SWIZZLED_ROWS: Final = 1024
 
 _INDICES: Final[dict[str, Var | None]] = {index.label: index for index in (*BLOCK_INDICES, *THREAD_INDICES)} | {
     "vthread": None
@@ -32,6 +37,27 @@ def cooperate(schedule: Schedule, plan: Plan, loop: Var, vector: int = 1) -> Sch
     if vector != 1:
         require_room_for_vector(plan, loop, vector)
     return _bound(schedule, plan, loop, Mark("cooperate", schedule.at, vector if vector > 1 else None))
+
+
+def pipeline(schedule: Schedule, plan: Plan, stages: int) -> Schedule:
+    require_intermediate(plan)
+    if not 1 <= stages <= MOST_COPIES:
+        raise refusal(f"a pipeline cannot have {stages} stages; use a number from 1 to {MOST_COPIES}")
+    _require_unset(plan, "pipeline", plan.pipeline)
+    return schedule.with_plan(replace(plan, pipeline=Setting(stages, schedule.at)))
+
+
+def swizzle(schedule: Schedule, plan: Plan, rows: int = 1) -> Schedule:
+    require_intermediate(plan)
+    if not 1 <= rows <= MOST_SWIZZLED_ROWS:
+        raise refusal(f"a swizzle cannot change every {rows} rows; use a number from 1 to {MOST_SWIZZLED_ROWS}")
+    _require_unset(plan, "swizzle", plan.swizzle)
+    return schedule.with_plan(replace(plan, swizzle=Setting(rows, schedule.at)))
+
+
+def _require_unset(plan: Plan, step: str, earlier: Setting | None) -> None:
+    if earlier:
+        raise refusal(f"line {earlier.at.line} already applies {step} to {plan.name}; remove one of the two steps")
 
 
 def _bound(schedule: Schedule, plan: Plan, loop: Var, mark: Mark) -> Schedule:

@@ -14,7 +14,7 @@ DEEPEST_EXPRESSION: Final = 1500
 LONGEST_PAD: Final = 1 << 16
 
 
-def _require_intermediate(plan: Plan) -> None:
+def require_intermediate(plan: Plan) -> None:
     if plan.stage.results:
         raise refusal(
             f"{plan.name} is a result, so it is computed whole, at the root, into the caller's array; write"
@@ -25,7 +25,7 @@ def _require_intermediate(plan: Plan) -> None:
 def _site(schedule: Schedule, plan: Plan, host: Plan | None = None, loop: Var | None = None) -> Site:
     if host is None:
         return Site(at=schedule.at)
-    _require_intermediate(plan)
+    require_intermediate(plan)
     order = list(schedule.plans)
     if order.index(host.name) <= order.index(plan.name):
         readers = ", ".join([reader.name for reader in schedule.readers(plan)]) or "none"
@@ -59,7 +59,7 @@ def hoist_storage_root(schedule: Schedule, plan: Plan) -> Schedule:
 
 def store_in(schedule: Schedule, plan: Plan, scope: str) -> Schedule:
     if scope != "global":
-        _require_intermediate(plan)
+        require_intermediate(plan)
     return schedule.with_plan(replace(plan, scope=checked_scope(scope), scope_at=schedule.at))
 
 
@@ -71,12 +71,12 @@ def checked_scope(name: str) -> Scope:
 
 
 def precompute(schedule: Schedule, plan: Plan) -> Schedule:
-    _require_intermediate(plan)
+    require_intermediate(plan)
     return schedule.with_plan(replace(plan, precomputed_at=schedule.at))
 
 
 def layout(schedule: Schedule, plan: Plan, *loops: Var, pad: int = 0) -> Schedule:
-    _require_intermediate(plan)
+    require_intermediate(plan)
     if not 0 <= pad <= LONGEST_PAD:
         raise refusal(f"rows cannot be padded by {pad}; use a number from 0 to {LONGEST_PAD}")
     relations = _derivation(plan, loops)
@@ -102,7 +102,7 @@ def _derivation(plan: Plan, loops: tuple[Var, ...]) -> tuple[Relation, ...] | No
 
 
 def inline(schedule: Schedule, plan: Plan) -> Schedule:
-    _require_intermediate(plan)
+    require_intermediate(plan)
     if (
         plan.relations
         or plan.marks
@@ -111,6 +111,8 @@ def inline(schedule: Schedule, plan: Plan) -> Schedule:
         or plan.store
         or plan.hoist
         or plan.precomputed_at
+        or plan.pipeline
+        or plan.swizzle
     ):
         raise refusal(f"an inlined stage has no loops or storage; remove the earlier steps on {plan.name}, or this one")
     for other in schedule.plans.values():

@@ -75,8 +75,17 @@ class Mark:
         return (self.index,) if self.index is not None and self.index in THREAD_INDICES else ()
 
     @property
+    def is_virtual(self) -> bool:
+        return self.step == "bind" and self.index is None
+
+    @property
+    def is_threaded(self) -> bool:
+        """Whether its steps are a block's threads, real or virtual, which all see one copy of a shared stage."""
+        return bool(self.thread_indices) or self.is_virtual
+
+    @property
     def is_concurrent(self) -> bool:
-        return self.step in ("parallel", "cooperate") or self.index is not None
+        return self.step in ("parallel", "cooperate", "bind")
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +104,14 @@ class Layout:
     loops: tuple[Var, ...]
     relations: tuple[Relation, ...]
     pad: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """The number that a step gives a stage."""
+
+    count: int
+    at: Position
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -119,6 +136,8 @@ class Plan:
     scope_at: Position | None = None
     layout: Layout | None = None
     precomputed_at: Position | None = None
+    pipeline: Setting | None = None
+    swizzle: Setting | None = None
 
     @staticmethod
     def plain(stage: Stage) -> Plan:
@@ -128,6 +147,10 @@ class Plan:
     @property
     def name(self) -> str:
         return self.stage.name
+
+    @property
+    def copies(self) -> int:
+        return self.pipeline.count if self.pipeline else 1
 
     @property
     def spatial_loops(self) -> tuple[Var, ...]:

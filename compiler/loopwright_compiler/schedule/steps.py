@@ -55,6 +55,8 @@ STEPS: Final = {
     "unroll": Step(loops.unroll, "S.unroll(i)", {"loop": "loop"}),
     "bind": Step(gpu.bind, 'S.bind(i, "threadIdx.x")', {"loop": "loop", "index": "word"}),
     "cooperate": Step(gpu.cooperate, "S.cooperate(i, vector=4)", {"loop": "loop", "vector": "number"}),
+    "pipeline": Step(gpu.pipeline, "S.pipeline(3)", {"stages": "number"}),
+    "swizzle": Step(gpu.swizzle, "S.swizzle(), or S.swizzle(rows=4)", {"rows": "number"}),
     "store_in": Step(placement.store_in, 'S.store_in("shared")', {"scope": "word"}),
     "tensorize": Step(tensorize.tensorize, 'S.tensorize(j, "dot2_i16")', {"loop": "loop", "name": "word"}),
     "axes": Step(loops.axes, "i, j = S.axes", {}, "names"),

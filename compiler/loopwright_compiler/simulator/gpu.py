@@ -10,17 +10,16 @@ import numpy as np
 from loopwright_compiler.ir.expr import Buffer, Var
 from loopwright_compiler.ir.numeric import Array
 from loopwright_compiler.ir.stmt import BLOCK_INDICES, THREAD_INDICES
+from loopwright_compiler.lower.limits import MOST_LOCAL_BYTES, MOST_THREADS_ALONG_Z
 from loopwright_compiler.simulator.copies import Copies
 from loopwright_compiler.simulator.errors import SimulationError
 from loopwright_compiler.simulator.frame import Frame, Value
 from loopwright_compiler.simulator.memory import Memory
 from loopwright_compiler.simulator.races import ERA, Watch
+from loopwright_runtime.cuda.target import MOST_THREADS_PER_BLOCK
 
-MOST_THREADS: Final = 1024
-MOST_THREADS_ALONG_Z: Final = 64
 MOST_BLOCKS_ALONG_X: Final = 2**31 - 1
 MOST_SHARED_BYTES: Final = 227 << 10
-MOST_LOCAL_BYTES: Final = 512 << 10
 
 _LANES_AT_ONCE: Final = 8192
 _BYTES_AT_ONCE: Final = 32 << 20
@@ -36,7 +35,7 @@ def require_within_limits(grid: Sequence[int], block: Sequence[int], shared: Map
     if min(*grid, *block) < 1:
         raise SimulationError(f"a launch of {tuple(grid)} blocks of {tuple(block)} threads is empty")
     for needed, limit, what in (
-        (math.prod(block), MOST_THREADS, f"threads in a block of {tuple(block)}"),
+        (math.prod(block), MOST_THREADS_PER_BLOCK, f"threads in a block of {tuple(block)}"),
         (block[2], MOST_THREADS_ALONG_Z, "threads along threadIdx.z"),
         (grid[0], MOST_BLOCKS_ALONG_X, "blocks along blockIdx.x"),
         (sum(shared.values()), MOST_SHARED_BYTES, f"bytes of shared memory in a block, for {', '.join(shared)}"),
