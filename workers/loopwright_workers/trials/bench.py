@@ -17,7 +17,7 @@ from loopwright_workers.outcomes import Measured, Refused, Wrong
 from loopwright_workers.task import Task
 from loopwright_workers.trials import timing
 from loopwright_workers.trials.cpu import Cpu
-from loopwright_workers.trials.device import Call, Device, DeviceFullError, Layout
+from loopwright_workers.trials.device import Call, Device, DeviceRefusedError, Layout
 from loopwright_workers.trials.guarded import NAN_BYTE, Banded, Placement
 from loopwright_workers.trials.timing import Stopwatch
 
@@ -68,7 +68,7 @@ def _runs_kernels(
             return Refused(str(error), internal=True)
         except IndexError as error:
             return Wrong(f"it raised an IndexError on valid inputs: {error}")
-        except DeviceFullError as error:
+        except DeviceRefusedError as error:
             return Refused(str(error))
         except DeviceError as error:
             return Faulted(str(error))
@@ -219,9 +219,10 @@ class Bench:
 def _open_device(task: Task, lock_folder: Path) -> Device[Any]:
     if not isinstance(task.target, GpuTarget):
         return Cpu()
-    from loopwright_workers.trials.gpu import open_gpu
+    from loopwright_workers.trials.gpu.device import Gpu  # PyCUDA is optional.
 
-    return open_gpu(task.target, lock_folder)
+    assert task.target.device is not None
+    return Gpu(task.target.device, lock_folder)
 
 
 def _arrays(outputs: Sequence[Banded]) -> list[np.ndarray[Any, Any]]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.kernel import Kernel
 from loopwright_runtime.native import NativeProgram
-from loopwright_workers.trials.device import Call, Layout
+from loopwright_workers.trials.device import NO_FREE_SIZES, Call, Layout
 from loopwright_workers.trials.guarded import GuardedArray, Placement
 
 
@@ -42,9 +42,6 @@ class _CpuCall(Call):
     def _as_argument(self, output: GuardedArray) -> NDArray[Any]:
         return output.array
 
-    def _finish(self) -> None:
-        pass
-
     def _once(self) -> float:
         return self._repeat(1)
 
@@ -61,9 +58,8 @@ class _GuardedProgram(NativeProgram):
 
     def __init__(self, artifact: Artifact) -> None:
         super().__init__(artifact)
-        no_free_sizes = b""
-        self.workspace = GuardedArray(np.dtype(np.uint8), (self.workspace_bytes(no_free_sizes),), Placement.CENTRED)
-        self.prepared = GuardedArray(np.dtype(np.uint8), (self.prepared_bytes(no_free_sizes),), Placement.CENTRED)
+        self.workspace = GuardedArray(np.dtype(np.uint8), (self.workspace_bytes(NO_FREE_SIZES),), Placement.CENTRED)
+        self.prepared = GuardedArray(np.dtype(np.uint8), (self.prepared_bytes(NO_FREE_SIZES),), Placement.CENTRED)
         blocks = self.prepared.bytes.ctypes.data, self.workspace.bytes.ctypes.data
         self.prepare: Any = _on_blocks(self.prepare, *blocks)
         self.run: Any = _on_blocks(self.run, *blocks)

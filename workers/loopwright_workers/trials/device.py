@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Final, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,12 @@ from loopwright_workers.trials.guarded import Banded, Placement
 
 Buffer = TypeVar("Buffer", bound=Banded)
 
+NO_FREE_SIZES: Final = b""
+"""The `sizes` for a candidate's entry points, since a job fixes them all."""
 
-class DeviceFullError(DeviceError):
-    """It has too little memory left, but still works."""
+
+class DeviceRefusedError(DeviceError):
+    """It lacks the memory or the registers for a kernel, but still works."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +96,6 @@ class Call(ABC):
         bound = {tensor.name: arguments[tensor.name] for tensor in manifest.inputs if tensor.constant and bind}
         with alarm(self.limit_seconds):
             kernel = self._kernel.bind(**bound)
-            self._finish()
         out = tuple(map(self._as_argument, self._outputs))
         given = {name: value for name, value in arguments.items() if name not in bound}
         self._call = partial(kernel, **given, out=out if manifest.returns_tuple else out[0])
@@ -119,10 +121,6 @@ class Call(ABC):
     @abstractmethod
     def _as_argument(self, output: Any) -> object:
         """What a kernel takes as `out`."""
-
-    @abstractmethod
-    def _finish(self) -> None:
-        """Wait for the work that has been started."""
 
     @abstractmethod
     def _once(self) -> float: ...

@@ -1,0 +1,1 @@
+"""An NVIDIA GPU as a device, through PyCUDA. Only a trial process may import this package."""
