@@ -17,8 +17,18 @@ test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest $(TESTS)
 
 # The tests that use a GPU, on a real one; `make test` runs most of them on a mock driver.
-test-gpu: $(VENV)/installed-dev
+# With no network, it can use PYTHON's own packages and a folder of wheels for the rest: make test-gpu WHEELS=folder
+ifdef WHEELS
+SPACE := $() $()
+test-gpu:
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-index --no-deps --upgrade \
+		--target $(VENV)/wheels $(WHEELS)/*.whl
+	PYTHONPATH=$(subst $(SPACE),:,$(abspath $(VENV)/wheels $(addsuffix ..,$(wildcard */loopwright*/)))) \
+		$(PYTHON) -m pytest --real-gpu $(TESTS)
+else
+test-gpu: $(VENV)/installed-cuda
 	$(BIN)/python -m pytest --real-gpu $(TESTS)
+endif
 
 # Random operators and schedules, checked against the reference: make fuzz SEEDS=0..20000
 SEEDS ?= 0..1000
@@ -40,7 +50,7 @@ format: $(VENV)/installed-dev
 	$(BIN)/ruff format .
 
 clean:
-	rm -rf .venv .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache dist
+	rm -rf .venv .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache dist tests/gpu/.built
 
 $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "Loopwright needs Python 3.11 or later; name one with PYTHON=..." >&2; exit 1; }
@@ -58,4 +68,8 @@ $(VENV)/installed-dev: pyproject.toml | $(BIN)/pip
 
 $(VENV)/installed-bench: $(VENV)/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench]'
+	touch $@
+
+$(VENV)/installed-cuda: $(VENV)/installed-dev
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[cuda]' torch
 	touch $@

@@ -70,7 +70,7 @@ class Bare:
         return self.new("LibraryGetKernel", self.library(text), b"test")
 
     def upload(self, array):
-        address = self.new("MemAlloc_v2", c_size_t(array.nbytes))
+        address = self.new("MemAlloc_v2", c_size_t(max(array.nbytes, 1)))
         self.MemcpyHtoD_v2(address, array.tobytes(), c_size_t(array.nbytes))
         self.CtxSynchronize()
         return address

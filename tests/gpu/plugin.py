@@ -19,6 +19,8 @@ from tests.gpu import mock
 
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="run only the tests that use a GPU, on a real one")
+    parser.addoption("--gpu-samples", type=int, help="how many schedules of each suite operator to run on the device")
+    parser.addoption("--gpu-seeds", help="which random operators to run on the device: A..B, which leaves out B")
 
 
 def pytest_sessionstart(session):
