@@ -14,9 +14,16 @@ COMPILER_VERSION: Final = "1"
 
 
 def describe(
-    problem: Problem, program: Program, *, symbol: str, isa: str, features: tuple[str, ...], threads: int
+    problem: Problem,
+    program: Program,
+    *,
+    symbol: str,
+    isa: str,
+    features: tuple[str, ...],
+    threads: int,
+    launcher: str | None = None,
 ) -> Manifest:
-    operator, pipeline = problem.operator, problem.pipeline
+    operator, pipeline = problem.operator, program.pipeline
 
     def tensor(source: stage.Tensor) -> Tensor:
         shape = tuple([extent.value if isinstance(extent, Const) else show(extent) for extent in source.shape])
@@ -40,4 +47,5 @@ def describe(
         free_sizes=tuple([FreeSize(size.label, sources[size.label]) for size in pipeline.sizes]),
         prepare_sizes=tuple([size.label for size in program.prepare_sizes]),
         faults=pipeline.faults,
+        launcher=launcher,
     )

@@ -13,6 +13,8 @@ from loopwright_runtime.target import InstructionSet
 def _machine(isa: InstructionSet) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # Addresses in a GPU's shared memory get 32 bits. No other back end reads this option.
+    llvm.set_option("", "-nvptx-short-ptr")
     return llvm.Target.from_triple(isa.triple).create_target_machine(
         cpu=isa.llvm_cpu, opt=2, reloc="pic", codemodel="small"
     )

@@ -7,11 +7,22 @@ from collections.abc import Iterator
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Buffer, Const, Expr, Fold, Var
-from loopwright_compiler.ir.stmt import Allocate, Block, Lanes, Let, Produce, Stmt, Store, children, statements
+from loopwright_compiler.ir.stmt import (
+    Allocate,
+    Block,
+    Lanes,
+    Let,
+    Produce,
+    Stmt,
+    Store,
+    buffers_written,
+    children,
+    statements,
+)
 
 
 def changed_buffers(body: Stmt) -> frozenset[Buffer]:
-    written = [write.buffer for part in statements(body) if isinstance(part, Store) for write in part.writes]
+    written = [buffer for part in statements(body) for buffer in buffers_written(part)]
     return frozenset([*written, *[part.buffer for part in statements(body) if isinstance(part, Allocate)]])
 
 

@@ -23,11 +23,11 @@ class Storage:
     in_registers: bool = False
 
     def position(self, indices: tuple[Expr, ...]) -> Expr:
-        return _position(indices, self.shape)
+        return position_in(indices, self.shape)
 
 
 @lru_cache(maxsize=4096)
-def _position(indices: tuple[Expr, ...], shape: tuple[Expr, ...]) -> Expr:
+def position_in(indices: tuple[Expr, ...], shape: tuple[Expr, ...]) -> Expr:
     terms: list[tuple[Expr, int]] = []
     symbolic, constant = list[Expr](), 1
     for index, extent in zip(indices[::-1], shape[::-1], strict=True):

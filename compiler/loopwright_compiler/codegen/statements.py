@@ -31,7 +31,7 @@ def aligned_bytes(dtype: DType, shape: tuple[Expr, ...]) -> Expr:
     return build.ceil_divide(build.product(shape) * dtype.bytes, ALIGNMENT) * ALIGNMENT
 
 
-class _Lease(NamedTuple):
+class Lease(NamedTuple):
     """A buffer's bytes in the workspace."""
 
     buffer: Buffer
@@ -225,7 +225,7 @@ class Emitter:
         is_small = isinstance(size, Const) and size.value <= min(_LARGEST_ON_STACK, _LARGEST_FRAME - self._frame)
         return is_small or statement.scope == "register"
 
-    def _allocate(self, statement: Allocate, earlier: tuple[_Lease, ...] = ()) -> None:
+    def _allocate(self, statement: Allocate, earlier: tuple[Lease, ...] = ()) -> None:
         """`earlier` are the allocations whose bodies end with this one. Those that it does not use are free again."""
         buffer, shape, values = statement.buffer, statement.shape, self.values
         size = aligned_bytes(buffer.dtype, shape)
@@ -237,7 +237,7 @@ class Emitter:
         else:
             used = stmt.free_buffers(statement) if earlier else frozenset()
             spare = [lease for lease in earlier if lease.buffer not in used and self._facts.at_most(size, lease.size)]
-            lease = spare[-1] if spare else _Lease(buffer, self._taken, growth := size)
+            lease = spare[-1] if spare else Lease(buffer, self._taken, growth := size)
             earlier = (*[other for other in earlier if other is not lease], lease._replace(buffer=buffer))
             values.storage[buffer] = Storage(self.function.offset(self.scratch, "i8", values.of(lease.offset)), shape)
         elsewhere, self.workspace, self._taken = self.workspace, ZERO, self._taken + growth

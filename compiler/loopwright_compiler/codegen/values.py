@@ -291,6 +291,9 @@ class Values:
             )
         return self.function.offset(pointer, element, offset)
 
+    def _aligned_to(self, buffer: Buffer, position: Expr) -> int:
+        return buffer.dtype.bytes
+
     def _address(self, buffer: Buffer, indices: tuple[Expr, ...], lanes: Vector) -> Address:
         same, known, rest = lanes.separate(self.storage[buffer].position(indices))
         scattered = None if rest is ZERO else self.of(rest)
@@ -317,8 +320,9 @@ class Values:
             mask = Mask((True,) * lanes.width) if storage.in_registers else lanes.mask
             value = memory.load(self.function, self._address(buffer, indices, lanes), mask, self._isa)
         else:
-            pointer = self._pointer(buffer, storage.position(indices))
-            value = self.function.load(memory_type(buffer.dtype), 0, pointer, buffer.dtype.bytes)
+            position = storage.position(indices)
+            pointer = self._pointer(buffer, position)
+            value = self.function.load(memory_type(buffer.dtype), 0, pointer, self._aligned_to(buffer, position))
         return self.function.compare("icmp ne", value, 0) if buffer.dtype is BOOL else value
 
     def _crowds_registers(self, buffer: Buffer, value: Value) -> bool:
@@ -343,5 +347,6 @@ class Values:
         if lanes:
             memory.store(function, value, self._address(buffer, indices, lanes), mask)
         else:
-            function.store(value, self._pointer(buffer, storage.position(indices)), buffer.dtype.bytes)
+            position = storage.position(indices)
+            function.store(value, self._pointer(buffer, position), self._aligned_to(buffer, position))
         self.forget(buffer)

@@ -1,0 +1,187 @@
+"""Emits a GPU artifact's host code, which embeds the PTX and launches its kernels through the CUDA driver."""
+
+from contextlib import ExitStack
+from typing import Final
+
+from loopwright_compiler.codegen.entry import EXPORTED, Entries, Source, identifier
+from loopwright_compiler.codegen.gpu import calls
+from loopwright_compiler.codegen.gpu.device import MOST_BLOCKS, DeviceCode, Version
+from loopwright_compiler.codegen.gpu.kernels import Kernel, is_audit
+from loopwright_compiler.codegen.statements import ALIGNMENT, Emitter
+from loopwright_compiler.codegen.text import Function, Module, Value, integer
+from loopwright_compiler.ir import build, stmt
+from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Const, Expr
+from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.stmt import Allocate, If, Stmt
+from loopwright_compiler.lower.program import Program
+from loopwright_runtime.cuda.target import GpuTarget
+from loopwright_runtime.dtypes import BOOL
+from loopwright_runtime.target import Target
+
+_NULL: Final = Value("ptr", 0, "null")
+_USUAL: Final = Value("ptr", 0, "@library.usual")
+_WHOLE: Final = Value("ptr", 0, "@library.whole")
+
+
+def _record(version: Version) -> Value:
+    return Value("ptr", 0, f"@kernel.{version.name}")
+
+
+def _string(name: str, text: str) -> str:
+    escaped = text.replace("\\", "\\5C").replace('"', "\\22").replace("\n", "\\0A")
+    return f'{name} = private constant [{len(text) + 1} x i8] c"{escaped}\\00"'
+
+
+def _checked(function: Function, callee: str, *arguments: Value) -> None:
+    """Calls a function that gives a `CUresult`, and returns minus that unless it is 0."""
+    status = function.let("i32", 0, f"call i32 {callee}({', '.join(map(str, arguments))})")
+    fine, failed = function.label(), function.label()
+    function.branch(function.compare("icmp eq", status, 0), fine, failed)
+    function.begin(failed)
+    function.do(f"ret {function.binary('sub', integer(0, 'i32'), status)}")
+    function.begin(fine)
+
+
+class Launcher(Entries):
+    """Takes a program of `kernels`. `device` has their code, and `embedding` that as PTX gives the launcher's own."""
+
+    def __init__(self, program: Program, target: GpuTarget, name: str) -> None:
+        super().__init__(program, Target(target.launcher, 1))
+        self._name, self._kernels = name, list[list[Version]]()
+        self.device = DeviceCode(program.pipeline, target.isa, identifier(name))
+        self.module.definitions += [calls.TYPES, calls.LAUNCH, calls.FIND]
+        self.emit()
+        self._load()
+        self._unload()
+
+    def _emitter(self) -> Emitter:
+        return _HostEmitter(self.module, self._target, self._pipeline.facts, self.device, self._kernels)
+
+    def _body(self, emitter: Emitter, name: str, body: Stmt) -> Expr:
+        assert isinstance(emitter, _HostEmitter)
+        return emitter.routine(body)
+
+    def _load(self) -> None:
+        function = Function(self.module)
+        for usual, *_ in self._kernels:
+            _checked(function, "@find", _record(usual))
+        function.do("ret i32 0")
+        function.define(f"{EXPORTED}load", "i32", exported=True)
+
+    def _unload(self) -> None:
+        function = Function(self.module)
+        for version in [version for versions in self._kernels for version in versions]:
+            function.store(Value("i64", 2, "zeroinitializer"), _record(version), 8)
+        for library in (_USUAL, _WHOLE):
+            _checked(function, "@release", library)
+        function.do("ret i32 0")
+        function.define(f"{EXPORTED}unload", "i32", exported=True)
+
+    def embedding(self, ptx: str) -> Source:
+        """The driver compiles a whole library at once, so the general versions get one that waits until it is needed."""
+        general = [version.name for _, *others in self._kernels for version in others]
+        usual = ptx[: ptx.index(f".visible .entry {general[0]}(")] if general else ptx
+        data = [_string("@ptx.whole", ptx), *([_string("@ptx.usual", usual)] if general else [])]
+        for library, text in ((_USUAL, "@ptx.usual" if general else "@ptx.whole"), (_WHOLE, "@ptx.whole")):
+            data.append(f"{library.name} = internal global %library {{ ptr null, ptr {text} }}")
+        for versions in self._kernels:
+            for version, library in zip(versions, (_USUAL, _WHOLE), strict=False):
+                name = f"@name.{version.name}"
+                fields = f"ptr null, i64 0, {library}, ptr {name}"
+                data += [
+                    _string(name, version.name),
+                    f"{_record(version).name} = internal global %kernel {{ {fields} }}",
+                ]
+        self.module.definitions += data
+        return self.source(self._name)
+
+
+class _HostEmitter(Emitter):
+    """Its pointers to tensors are the device's, and its `pool` is the stream."""
+
+    def __init__(
+        self, module: Module, target: Target, facts: Facts, device: DeviceCode, kernels: list[list[Version]]
+    ) -> None:
+        super().__init__(module, target, facts)
+        self._device, self._kernels = device, kernels
+
+    def routine(self, body: Stmt) -> Expr:
+        """Returns the bytes of workspace that it needs. The device's fault flag comes first there."""
+        flag = self._taken = Const(ALIGNMENT) if FAULT_FLAG in stmt.free_buffers(body) else ZERO
+        self.emit(body)
+        return flag + self.workspace
+
+    def emit(self, statement: Stmt) -> None:
+        if isinstance(statement, Kernel):
+            self._launch(statement)
+        elif isinstance(statement, If) and is_audit(statement):
+            self._fetch_flag()
+            self._either(self.values.of(statement.condition), lambda: self._audit(statement.then))
+        else:
+            super().emit(statement)
+
+    def _belongs_on_stack(self, statement: Allocate, size: Expr) -> bool:
+        return False
+
+    def _include(self, definition: str) -> None:
+        if definition not in self.function.module.definitions:
+            self.function.module.definitions.append(definition)
+
+    def _audit(self, body: Stmt) -> None:
+        self.emit(body)
+        self._fetch_flag()
+
+    def _fetch_flag(self) -> None:
+        assert self.pool is not None
+        self._include(calls.FETCH)
+        _checked(self.function, "@fetch", self.values.storage[FAULT_FLAG].pointer, self.scratch, self.pool)
+        self.values.forget(FAULT_FLAG)
+
+    def _choose(self, versions: list[Version]) -> Value:
+        function, usual = self.function, versions[0]
+        suits = self.values.of(usual.condition)
+        for buffer, alignment in usual.pointers.items():
+            address = function.convert("ptrtoint", self.values.storage[buffer].pointer, "i64")
+            is_aligned = function.compare("icmp eq", function.binary("and", address, alignment - 1), 0)
+            suits = function.binary("and", suits, is_aligned)
+        return function.select(suits, _record(usual), _record(versions[-1]))
+
+    def _launch(self, kernel: Kernel) -> None:
+        assert self.pool is not None
+        function, values = self.function, self.values
+        signature, versions = self._device.add(kernel, values.storage)
+        self._kernels.append(versions)
+        record, stride = self._choose(versions), versions[0].scratch_per_thread
+        self.workspace = build.maximum(self.workspace, build.product([stride, *kernel.grid, *kernel.block]))
+        _checked(function, "@find", record)
+        shared, *threads = [function.convert("trunc", values.of(e), "i32") for e in (kernel.shared.size, *kernel.block)]
+        if self._facts.upper(kernel.shared.size) > calls.SHARED_WITHOUT_ASKING:
+            self._include(calls.ALLOW)
+            _checked(function, "@allow", record, shared)
+        handle = function.let("ptr", 0, f"load atomic ptr, {record} acquire, align 8")
+        arguments = [self._free_scratch(), values.of(stride)]
+        arguments += [self.scratch if b is FAULT_FLAG else values.storage[b].pointer for b in signature.shapes]
+        for variable in signature.variables:
+            value = values.of(variable)
+            arguments.append(function.convert("zext", value, "i8") if variable.dtype is BOOL else value)
+        grid = [values.of(extent) for extent in kernel.grid]
+        counts = [values.of(build.ceil_divide(kernel.grid[axis], MOST_BLOCKS[axis])) for axis in signature.origins]
+        with ExitStack() as pieces:
+            for axis, count in zip(signature.origins, counts, strict=True):
+                piece = pieces.enter_context(function.loop(integer(0), count, lambda: None))
+                arguments.append(origin := function.binary("mul", piece, MOST_BLOCKS[axis]))
+                rest = function.binary("sub", grid[axis], origin)
+                grid[axis] = function.intrinsic("smin.i64", rest, rest, integer(MOST_BLOCKS[axis]))
+            blocks = [function.convert("trunc", extent, "i32") for extent in grid]
+            _checked(
+                function, "@cuLaunchKernel", handle, *blocks, *threads, shared, self.pool, self._pack(arguments), _NULL
+            )
+
+    def _pack(self, arguments: list[Value]) -> Value:
+        """The driver takes a pointer to each argument."""
+        function = self.function
+        slots, pointers = function.stack("i64", len(arguments)), function.stack("ptr", len(arguments))
+        for number, argument in enumerate(arguments):
+            function.store(argument, slot := function.offset(slots, "i64", number), 8)
+            function.store(slot, function.offset(pointers, "ptr", number), 8)
+        return pointers

@@ -1,0 +1,126 @@
+"""Emits expressions for a GPU's thread: indices in 32 bits where they fit, and accesses with their alignment."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Final
+
+from loopwright_compiler.codegen import arithmetic
+from loopwright_compiler.codegen.gpu.alignment import Alignment
+from loopwright_compiler.codegen.gpu.warp import shuffle
+from loopwright_compiler.codegen.gpu.widths import LARGEST, Widths
+from loopwright_compiler.codegen.lanes import Vector
+from loopwright_compiler.codegen.text import Function, Value, integer, literal, memory_type
+from loopwright_compiler.codegen.values import Values
+from loopwright_compiler.ir import build
+from loopwright_compiler.ir.expr import Buffer, Const, Expr, Fold, Op, Sum, Var
+from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.language.tree import INDEX
+from loopwright_runtime.dtypes import BF16, F32, I32, DType
+from loopwright_runtime.target import InstructionSet
+
+AMPERE: Final = "sm_80"
+"""The feature of the architectures from that one on."""
+
+
+class ThreadValues(Values):
+    """`of` still gives an index in 64 bits. That extension costs nothing where only `narrow` is used."""
+
+    def __init__(
+        self,
+        function: Function,
+        isa: InstructionSet,
+        fold: Callable[[Fold], tuple[Value, ...]],
+        facts: Facts,
+        widths: Widths,
+        alignment: Alignment,
+    ) -> None:
+        super().__init__(function, isa, fold)
+        self.facts, self.widths, self._alignment = facts, widths, alignment
+
+    @contextmanager
+    def knowing(self, facts: Facts) -> Iterator[None]:
+        outer, self.facts = self.facts, facts
+        yield
+        self.facts = outer
+
+    def bind(self, variable: Var, value: Value) -> None:
+        is_narrow = variable.dtype is INDEX and value.element == "i32"
+        super().bind(variable, self.function.convert("sext", value, "i64") if is_narrow else value)
+
+    def narrow(self, index: Expr) -> Value:
+        """The low 32 bits of an index."""
+        if isinstance(index, Const):
+            return Value("i32", 0, literal(index.value, I32))
+        return self._remembered((index, I32), lambda: self._new_narrow(index))
+
+    def _new_narrow(self, index: Expr) -> Value:
+        function = self.function
+        match index:
+            case Sum(((atom, coefficient),), 0):
+                return function.binary("mul", self.narrow(atom), self.narrow(Const(coefficient)))
+            case Sum(terms, offset):
+                # Outer variables come first, so each partial sum is shared, and can leave the inner loops.
+                parts = (terms, ()) if offset else (terms[:-1], terms[-1:])
+                return function.binary("add", *[self.narrow(build.from_parts(p, 0 if p else offset)) for p in parts])
+            case Op("mul", factors):
+                return reduce(lambda a, b: function.binary("mul", a, b), map(self.narrow, factors))
+            case Op("min" | "max" | "floordiv" | "mod") if self._has_narrow_operands(index):
+                return self._on_indices(index, list(map(self.narrow, index.children)), I32)
+        return function.convert("trunc", self.of(index), "i32")
+
+    def _has_narrow_operands(self, expr: Expr) -> bool:
+        return self.widths.narrow.issuperset(expr.children)
+
+    def _on_indices(self, expr: Op, operands: list[Value], dtype: DType) -> Value:
+        if expr.name in ("floordiv", "mod"):
+            dividend, divisor = expr.children
+            if not expr.from_data and self.facts.lower(dividend) >= 0 and self.facts.lower(divisor) >= 1:
+                return self.function.binary("udiv" if expr.name == "floordiv" else "urem", *operands)
+            if isinstance(divisor, Const) and divisor.value > 0:
+                return arithmetic.divide_by_constant(self.function, expr.name, operands[0], divisor.value, dtype)
+        return arithmetic.operate(self.function, expr.name, operands, dtype)
+
+    def _emit(self, expr: Expr, lanes: Vector | None) -> Value:
+        function = self.function
+        match expr:
+            case Sum() | Op("mul") if expr in self.widths.narrow:
+                return function.convert("sext", self.narrow(expr), "i64")
+            case Op("min" | "max" | "floordiv" | "mod") if self._has_narrow_operands(expr):
+                return function.convert("sext", self.narrow(expr), "i64")
+            case Op("floordiv" | "mod", operands) if expr.dtype is INDEX:
+                return self._on_indices(expr, list(map(self.of, operands)), INDEX)
+            case Op("nonneg" | "eq", operands) if self._has_narrow_operands(expr):
+                return self._on_indices(expr, list(map(self.narrow, operands)), I32)
+            case Op("shuffle_xor" | "shuffle_from" as name, (value, which, count)):
+                return shuffle(function, name, self.of(value), value.dtype, self.narrow(which), self.narrow(count))
+        return super()._emit(expr, lanes)
+
+    def _operation(self, expr: Op, values: list[Value]) -> Value:
+        """Each of these is one instruction from sm_80 on."""
+        function, first = self.function, values[0]
+        if AMPERE in self._isa.features and expr.children[0].dtype is F32:
+            if expr.name in ("min", "max"):
+                return function.intrinsic(f"{expr.name}imum.f32", first, *values)
+            if expr.name == "cast" and expr.dtype is BF16:
+                return function.convert("bitcast", function.convert("fptrunc", first, "bfloat"), "i16")
+        return super()._operation(expr, values)
+
+    def _pointer(self, buffer: Buffer, position: Expr) -> Value:
+        """A position that is used lies in its buffer, so in a small one the low bits are all of it."""
+        terms, offset = build.linear_parts(position)
+        if buffer not in self.widths.small or abs(offset) >= LARGEST or not terms:
+            return super()._pointer(buffer, position)
+        start, element = self.storage[buffer].pointer, memory_type(buffer.dtype)
+        steps = self.narrow(build.from_parts(terms))
+        pointer = self._remembered((start, element, steps), lambda: self.function.offset(start, element, steps))
+        return self.function.offset(pointer, element, integer(offset, "i32")) if offset else pointer
+
+    def pointer_to(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Value:
+        return self._pointer(buffer, self.storage[buffer].position(indices))
+
+    def alignment_of(self, buffer: Buffer, indices: tuple[Expr, ...]) -> int:
+        return self._aligned_to(buffer, self.storage[buffer].position(indices))
+
+    def _aligned_to(self, buffer: Buffer, position: Expr) -> int:
+        return self._alignment.claims.get((buffer, position), buffer.dtype.bytes)
