@@ -10,6 +10,7 @@ from loopwright._budget import budget_seconds
 from loopwright._building import by_name, pose
 from loopwright._targets import target_to_tune
 from loopwright_runtime.kernel import Kernel
+from loopwright_tuner.settings import SamplerName, Settings
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,8 @@ class TuneResult:
     """Those trials by outcome: `measured`, `wrong`, `crashed`, `timed_out` or `refused`."""
     interrupted: bool
     """Whether Ctrl-C ended the job."""
+    ending: str
+    """Why it ended: `budget`, `converged` (nothing improved for long), `exhausted`, `cancelled` or `interrupted`."""
     job: str
     """The job's id in the database."""
 
@@ -40,17 +43,28 @@ def tune(
     constant: Iterable[str] = (),
     *,
     threads: int | None = None,
+    device: int | None = None,
     ranges: Mapping[str, tuple[float, float]] | None = None,
     inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    sampler: SamplerName = "guided",
+    seed: int | None = None,
+    stop_early: bool = True,
 ) -> TuneResult:
     """Search for the fastest correct kernel on this machine for `budget` seconds, going on from earlier jobs.
 
     Candidates are checked and timed on random inputs. `ranges` gives the lowest and highest value of some, and `inputs`
     (arrays by name, or the path of an `.npz` file) gives others whole. Ctrl-C returns the best so far.
+
+    With the target "cuda", `device` is the number of the GPU to tune on: by default the current one, or else the first.
+
+    `sampler` is `guided`, our own, or Optuna's `tpe` or `random`, and `seed` fixes its draws. With `stop_early`, the
+    job ends before its budget does once nothing has improved for long.
     """
-    problem, machine, seconds = pose(source, sizes, constant), target_to_tune(target, threads), budget_seconds(budget)
+    problem, seconds = pose(source, sizes, constant), budget_seconds(budget)
+    machine = target_to_tune(target, threads, device)
     problem.require_all_sizes()
     bounds = by_name(ranges, "ranges must map names to bounds, such as {'X': (0.1, 10)}")
+    settings = Settings(sampler, seed, stop_early)
 
     # These take a second to import, and a mistake in the request should not wait for that.
     from loopwright_workers.checking import load_samples
@@ -69,6 +83,7 @@ def tune(
         constant=problem.constant,
         ranges=bounds,
         inputs=samples,
+        settings=settings,
     )
     return TuneResult(
         kernel=Kernel(result.artifact),
@@ -78,5 +93,6 @@ def tune(
         trials=result.trials,
         outcomes=dict(result.outcomes),
         interrupted=result.ending == "interrupted",
+        ending=result.ending,
         job=result.job,
     )

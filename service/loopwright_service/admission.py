@@ -10,7 +10,7 @@ from loopwright_compiler import Problem
 from loopwright_service import limits, sources
 from loopwright_service.fleet import Fleet
 from loopwright_service.problems import Refusal
-from loopwright_service.requests import NewJob
+from loopwright_service.requests import NewJob, SearchSettings
 from loopwright_store import Job, JobRequest, Key, Store
 
 _log: Final = logging.getLogger("loopwright.service")
@@ -31,8 +31,9 @@ def read(store: Store, fleet: Fleet, body: NewJob) -> Order:
     _check_ranges(problem, body)
     key = Key(problem.operator.id, problem.sizes, body.target, body.threads, problem.constant, body.numerics, body.chip)
     ranges = {name: (low, high) for name, (low, high) in body.ranges.items()}
+    search = body.model_dump(include=set(SearchSettings.model_fields), exclude_defaults=True)
     request = JobRequest(
-        fleet.place(key), source, body.budget_seconds, body.priority, ranges, body.inputs, problem.operator.name
+        fleet.place(key), source, body.budget_seconds, body.priority, ranges, body.inputs, problem.operator.name, search
     )
     return Order(problem, request)
 

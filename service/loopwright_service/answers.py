@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from loopwright_store import JobState, Outcome
+from loopwright_service.requests import SearchSettings
+from loopwright_store import Ending, JobState, Outcome
 
 
 class Tensor(BaseModel):
@@ -49,13 +50,14 @@ class Best(BaseModel):
     schedule: str
 
 
-class Job(Keyed):
+class Job(Keyed, SearchSettings):
     id: str
     name: str
     source: str = Field(description="The text whose names the schedules use.")
     state: JobState
     waiting: str | None = Field(description="Why a queued job cannot start, when no worker fits it.")
     error: str | None
+    ending: Ending | None = Field(description="Why its search ended. `converged`: nothing had improved for long.")
     priority: int
     budget_seconds: float
     spent_seconds: float
@@ -78,7 +80,8 @@ class Trial(BaseModel):
     seconds: float | None
     detail: str | None
     schedule: str
-    knobs: dict[str, int | str]
+    relative_time: float | None = Field(description="Its time as a multiple of the default schedule's, free of drift.")
+    knobs: dict[str, int | str] = Field(description="The value that the search chose for each knob.")
     elapsed_seconds: float = Field(description="The time that the job had spent when the trial ended.")
 
 

@@ -2,7 +2,7 @@
 
 import base64
 from math import isfinite
-from typing import Annotated, Final, Self
+from typing import Annotated, Final, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -46,7 +46,13 @@ class NewOperator(_Body):
     source: str = Field(description="The operator's text.")
 
 
-class NewJob(_Body):
+class SearchSettings(BaseModel):
+    sampler: Literal["guided", "tpe", "random"] = Field("guided", description="What proposes the candidates.")
+    seed: int | None = Field(None, ge=0, lt=1 << 32, description="Fixes the sampler's random draws.")
+    stop_early: bool = Field(True, description="Whether to end before the budget once nothing has improved for long.")
+
+
+class NewJob(_Body, SearchSettings):
     source: str | None = Field(None, description="The operator's text.")
     operator: Name | None = Field(None, description="Instead of `source`, the id of a posted operator.")
     sizes: dict[Identifier, Size] = Field({}, description="Every size that has no default.")
@@ -106,7 +112,7 @@ class NewJob(_Body):
 
 
 class WantedKernel(NewJob):
-    """The budget, priority, ranges and inputs are for the job that a miss queues."""
+    """The budget, priority, ranges, inputs and the search's settings are for the job that a miss queues."""
 
     wait_seconds: float = Field(0, ge=0, le=limits.WAIT_SECONDS, description="On a miss, how long to wait.")
 

@@ -33,12 +33,14 @@ def job(record: Job, fleet: Fleet, source: str | None = None) -> answers.Job:
         best = answers.Best(artifact=record.best.artifact, seconds=record.best.seconds, schedule=schedule)
     return answers.Job(
         **_key(record.key),
+        **record.search,
         id=record.id,
         name=name,
         source=source,
         state=record.state,
         waiting=fleet.obstacle(record),
         error=record.error,
+        ending=record.ending,
         priority=record.priority,
         budget_seconds=record.budget_seconds,
         spent_seconds=record.spent_seconds,
@@ -68,6 +70,7 @@ def trial(record: Trial, source: str) -> answers.Trial:
         seconds=result.seconds,
         detail=result.detail,
         schedule=schedule,
+        relative_time=result.relative_time,
         knobs=dict(result.knobs),
         elapsed_seconds=record.elapsed_seconds,
     )

@@ -23,7 +23,7 @@ class Jobs:
     def submit(self, request: JobRequest) -> Job:
         """Queue a job for an operator that has been added.
 
-        A live job with the same key, ranges and inputs is shared instead, at the larger budget and priority.
+        A live job with the same key, ranges, inputs and search is shared instead, at the larger budget and priority.
         """
         with self._database.write() as session:
             return job_record(submit(session, request))
@@ -75,7 +75,7 @@ def lock(session: Session, job_id: str) -> JobRow | None:
 def submit(session: Session, request: JobRequest) -> JobRow:
     key = request.key
     sample = _sample_digest(request)
-    request_digest = _request_digest(key, request.ranges, sample)
+    request_digest = _request_digest(key, request.ranges, sample, request.search)
     if row := _live_job(session, request_digest):
         row.budget_seconds = max(row.budget_seconds, request.budget_seconds)
         row.priority = max(row.priority, request.priority)
@@ -101,6 +101,7 @@ def submit(session: Session, request: JobRequest) -> JobRow:
         sample=sample,
         name=request.name or operator.name,
         source=request.source,
+        search=dict(request.search),
     )
     session.add(row)
     session.flush()
@@ -118,7 +119,7 @@ def settle(session: Session, hardware: Hardware) -> None:
         row.key = keys.intern(session, key)
         row.queue = key.isa
         # The job may now equal another. Both ids have been handed out, so both run, and the other takes the sharers.
-        request_digest = _request_digest(key, row.ranges, row.sample)
+        request_digest = _request_digest(key, row.ranges, row.sample, row.search)
         if _live_job(session, request_digest) is None:
             row.request = request_digest
 
@@ -138,6 +139,7 @@ def job_record(row: JobRow) -> Job:
         spent_seconds=row.spent_seconds,
         ranges={name: (low, high) for name, (low, high) in row.ranges.items()},
         has_inputs=row.sample is not None,
+        search=row.search,
         attempt=row.attempt,
         worker=row.worker_id,
         trials=row.trials,
@@ -145,6 +147,7 @@ def job_record(row: JobRow) -> Job:
         plain_seconds=row.plain_seconds,
         default_seconds=row.default_seconds,
         error=row.error,
+        ending=row.ending,
         created_at=moment(row.created_at),
         started_at=None if row.started_at is None else moment(row.started_at),
         finished_at=None if row.finished_at is None else moment(row.finished_at),
@@ -162,11 +165,11 @@ def _answering_job(session: Session, request: JobRequest, retry_seconds: float) 
     if row := session.scalar(related.where((JobRow.state == "running") | JobRow.id.in_(won)).limit(1)):
         return row
     # Other ranges or inputs may be just what a failed job lacked.
-    asked = _request_digest(key, request.ranges, _sample_digest(request))
+    asked = _request_digest(key, request.ranges, _sample_digest(request), request.search)
     # The state is tested here: in SQL, the planner would walk all failed jobs instead of this key's.
     recent = session.scalars(related.where(JobRow.finished_at > now(session) - retry_seconds)).all()
     failed = (row for row in recent if row.state == "failed")
-    return next((row for row in failed if _request_digest(key, row.ranges, row.sample) == asked), None)
+    return next((row for row in failed if _request_digest(key, row.ranges, row.sample, row.search) == asked), None)
 
 
 def _live_job(session: Session, request_digest: str) -> JobRow | None:
@@ -177,6 +180,8 @@ def _sample_digest(request: JobRequest) -> str | None:
     return None if request.inputs is None else hashlib.sha256(request.inputs).hexdigest()
 
 
-def _request_digest(key: Key, ranges: Mapping[str, Sequence[float]], sample: str | None) -> str:
+def _request_digest(
+    key: Key, ranges: Mapping[str, Sequence[float]], sample: str | None, search: Mapping[str, object]
+) -> str:
     bounds = {name: [float(bound) for bound in pair] for name, pair in ranges.items()}
-    return digest(key.problem, key.isa, key.threads, bounds, sample)
+    return digest(key.problem, key.isa, key.threads, bounds, sample, *([search] if search else []))

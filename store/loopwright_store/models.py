@@ -22,7 +22,7 @@ from sqlalchemy import (
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from loopwright_store.key import Key
-from loopwright_store.records import LIVE_STATES, JobState, Outcome
+from loopwright_store.records import LIVE_STATES, Ending, JobState, Outcome
 
 # SQLite numbers rows by itself only in a column declared as INTEGER, which has 64 bits there.
 _SERIAL: Final = BigInteger().with_variant(Integer(), "sqlite")
@@ -48,7 +48,7 @@ class Base(DeclarativeBase):
             "ix": "ix_%(table_name)s_%(column_0_N_name)s",
         }
     )
-    type_annotation_map = {str: Text, float: Double, JobState: Text, Outcome: Text}  # noqa: RUF012
+    type_annotation_map = {str: Text, float: Double, JobState: Text, Ending: Text, Outcome: Text}  # noqa: RUF012
 
 
 class OperatorRow(Base):
@@ -109,7 +109,7 @@ class JobRow(Base):
 
     serial: Mapped[int] = mapped_column(_SERIAL, primary_key=True)
     id: Mapped[str] = mapped_column(unique=True)
-    request: Mapped[str]  # A digest of the key, the ranges and the sample inputs.
+    request: Mapped[str]  # A digest of the key, the ranges, the sample inputs and the search's settings.
     operator_id: Mapped[str] = mapped_column(ForeignKey("operators.id"))
     key_id: Mapped[int] = mapped_column(_SERIAL, ForeignKey("keys.id"))
     chip: Mapped[str | None]
@@ -137,6 +137,8 @@ class JobRow(Base):
     sample: Mapped[str | None] = mapped_column(ForeignKey("samples.sha256"))
     name: Mapped[str]
     source: Mapped[str]
+    search: Mapped[dict[str, Any]] = mapped_column(JSON, server_default="{}")
+    ending: Mapped[Ending | None]
 
     key: Mapped[KeyRow] = relationship(lazy="joined", innerjoin=True)
 
@@ -158,6 +160,8 @@ class TrialRow(Base):
     knobs: Mapped[dict[str, int | str]] = mapped_column(JSON)
     schedule: Mapped[str]
     detail: Mapped[str | None]
+    relative_time: Mapped[float | None]
+    duration_seconds: Mapped[float | None]
 
 
 class WinnerRow(Base):

@@ -11,7 +11,7 @@ from loopwright_store.database import Database, now
 from loopwright_store.jobs import job_record
 from loopwright_store.key import Hardware
 from loopwright_store.models import TURN, JobRow, KeyRow, storable
-from loopwright_store.records import Job, JobRequest, Lease
+from loopwright_store.records import Ending, Job, JobRequest, Lease
 
 LEASE_SECONDS: Final = 10.0
 """A job whose worker writes nothing for this long may be taken over. Send a heartbeat about once a second."""
@@ -63,8 +63,9 @@ class Queue:
         plain_seconds: float | None = None,
         default_seconds: float | None = None,
         best_seconds: float | None = None,
+        ending: Ending | None = None,
     ) -> None:
-        """Record the time of plain loops, of the default schedule, or a fresh time for the job's best kernel."""
+        """Record the time of plain loops or the default, a fresh time for the job's best, or why its search ended."""
         with self._database.write() as session:
             row = leases.renew(session, lease)
             if plain_seconds is not None:
@@ -73,6 +74,8 @@ class Queue:
                 row.default_seconds = default_seconds
             if best_seconds is not None:
                 row.best_seconds = best_seconds
+            if ending is not None:
+                row.ending = ending
 
     def finish(self, lease: Lease, error: str | None = None) -> Job:
         """End the job: `failed` if there is an error, else `succeeded`. A cancelled job stays cancelled."""
@@ -113,6 +116,7 @@ def _claim(
         return None
     row.state = "running"
     row.attempt += 1
+    row.ending = None
     row.worker_id = worker
     row.chip = hardware.chip
     row.started_at = row.started_at or time

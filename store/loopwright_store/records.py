@@ -9,6 +9,7 @@ from loopwright_store.key import Hardware, Key
 
 JobState: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Outcome: TypeAlias = Literal["measured", "wrong", "crashed", "timed_out", "refused"]
+Ending: TypeAlias = Literal["budget", "converged", "exhausted"]
 
 LIVE_STATES: Final = ("queued", "running")
 
@@ -45,6 +46,8 @@ class JobRequest:
     inputs: bytes | None = field(default=None, repr=False)
     name: str | None = None
     """What `source` calls the operator, since its id leaves that out. By default, the name that it was added under."""
+    search: Mapping[str, Any] = field(default_factory=dict)
+    """The search's settings that differ from their defaults."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +72,7 @@ class Job:
     """The time under a lease, over all attempts, as of the last write."""
     ranges: Mapping[str, tuple[float, float]]
     has_inputs: bool
+    search: Mapping[str, Any]
     attempt: int
     worker: str | None
     trials: int
@@ -76,6 +80,8 @@ class Job:
     plain_seconds: float | None
     default_seconds: float | None
     error: str | None
+    ending: Ending | None
+    """Why its search ended, once it has."""
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
@@ -99,7 +105,10 @@ class Lease:
 
 @dataclass(frozen=True, slots=True)
 class TrialResult:
-    """Only a `measured` trial has `seconds`. `binary` is a hash of the code, by which repeats are known."""
+    """Only a `measured` trial has `seconds`. `binary` is a hash of the code, by which repeats are known.
+
+    `knobs` hold the chosen values as text. A number there is a rank, as revision 0001 stored them.
+    """
 
     schedule: str
     knobs: Mapping[str, int | str]
@@ -108,6 +117,10 @@ class TrialResult:
     detail: str | None = None
     binary: str | None = None
     compiler_version: str | None = None
+    relative_time: float | None = None
+    """As a multiple of the default schedule's. Unlike `seconds`, it is free of the machine's drift."""
+    duration_seconds: float | None = None
+    """How long it took to compile, check and time."""
 
     def __post_init__(self) -> None:
         if (self.outcome == "measured") != (self.seconds is not None):
@@ -151,6 +164,14 @@ class Winner:
     trial: int | None
     held: bool
     created_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Precedent:
+    """A present winner, as the knobs of its trial."""
+
+    key: Key
+    knobs: Mapping[str, int | str]
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,6 +33,8 @@ class Trials:
                 knobs=dict(result.knobs),
                 schedule=result.schedule,
                 detail=storable(result.detail),
+                relative_time=result.relative_time,
+                duration_seconds=result.duration_seconds,
             )
             session.add(row)
             return _record(row)
@@ -67,6 +69,14 @@ def _belongs_to(key: Key) -> ColumnElement[bool]:
 
 def _record(row: TrialRow) -> Trial:
     result = TrialResult(
-        row.schedule, row.knobs, row.outcome, row.seconds, row.detail, row.binary_hash, row.compiler_version
+        row.schedule,
+        row.knobs,
+        row.outcome,
+        row.seconds,
+        row.detail,
+        row.binary_hash,
+        row.compiler_version,
+        row.relative_time,
+        row.duration_seconds,
     )
     return Trial(row.job_id, row.number, row.elapsed_seconds, result)

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import select, update
+from sqlalchemy import and_, select, update
 from sqlalchemy.orm import Session
 
 from loopwright_store import artifacts, keys, leases
 from loopwright_store.database import Database, now
 from loopwright_store.key import Key
-from loopwright_store.models import JobRow, KeyRow, WinnerRow, moment
-from loopwright_store.records import Challenger, Lease, Winner
+from loopwright_store.models import JobRow, KeyRow, TrialRow, WinnerRow, moment
+from loopwright_store.records import Challenger, Lease, Precedent, Winner
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,19 @@ class Winners:
         query = select(WinnerRow).join(KeyRow).where(keys.is_key(key)).order_by(WinnerRow.id.desc())
         with self._database.read() as session:
             return tuple(map(_record, session.scalars(query)))
+
+    def precedents(self, key: Key, *, same_operator: bool, limit: int) -> tuple[Precedent, ...]:
+        """The latest present winners on the key's instruction set: of its operator, or else of all the others."""
+        is_same = KeyRow.operator_id == key.operator
+        query = (
+            select(KeyRow, WinnerRow.chip, TrialRow.knobs)
+            .join_from(WinnerRow, KeyRow)
+            .outerjoin(TrialRow, and_(TrialRow.job_id == WinnerRow.job_id, TrialRow.number == WinnerRow.trial))
+            .where(WinnerRow.replaced_at.is_(None), KeyRow.isa == key.isa, is_same if same_operator else ~is_same)
+        )
+        with self._database.read() as session:
+            rows = session.execute(query.order_by(WinnerRow.id.desc()).limit(limit))
+            return tuple(Precedent(row.value(chip), knobs or {}) for row, chip, knobs in rows)
 
     def promote(self, lease: Lease, challenger: Challenger, *, replaces: Winner | None) -> Winner | None:
         """Store a kernel as the winner for the job's key and chip, and as the job's best.

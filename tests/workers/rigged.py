@@ -159,18 +159,31 @@ def compile_rigged(problem, text, target):
 
 def build(problem, name, target):
     recipe, size = RECIPES[name], problem.sizes["N"]
-    program = _PROGRAM.replace("$AFTER", recipe.after).replace("$OPERATION", recipe.operation)
-    for key, value in {"$SPINS": recipe.spins, "$ODD": size * 5 // 7, "$BYTES": 4 * size, "$N": size}.items():
-        program = program.replace(key, str(value))
+    numbers = {"$SPINS": recipe.spins, "$ODD": size * 5 // 7, "$BYTES": 4 * size, "$N": size}
+    program = filled(_PROGRAM, {"$AFTER": recipe.after, "$OPERATION": recipe.operation} | numbers)
+    return Artifact(manifest(problem, target.isa), assemble(program), problem.operator.source, schedule(name))
+
+
+def filled(template, values):
+    for key, value in values.items():
+        template = template.replace(key, str(value))
+    return template
+
+
+def assemble(program):
     machine = llvm().Target.from_triple(f"{platform.machine()}-unknown-linux-gnu")
-    code = machine.create_target_machine(reloc="pic", codemodel="small").emit_object(llvm().parse_assembly(program))
-    manifest = Manifest(
+    return machine.create_target_machine(reloc="pic", codemodel="small").emit_object(llvm().parse_assembly(program))
+
+
+def manifest(problem, isa):
+    size = problem.sizes["N"]
+    return Manifest(
         name="weigh",
         operator_id=problem.operator.id,
         symbol="weigh",
         compiler_version=COMPILER_VERSION,
-        isa=target.isa.name,
-        features=target.isa.features,
+        isa=isa.name,
+        features=isa.features,
         threads=1,
         parameters=("X", "W"),
         inputs=(Tensor("X", F32, (size,)), Tensor("W", F32, (size,), constant="W" in problem.constant)),
@@ -182,7 +195,6 @@ def build(problem, name, target):
         prepare_sizes=(),
         faults=(),
     )
-    return Artifact(manifest, code, problem.operator.source, schedule(name))
 
 
 @dataclass(frozen=True)
@@ -198,14 +210,18 @@ class Script:
     names: tuple
     endless: bool = False
     told: dict = field(default_factory=dict)
-    history: list | None = None
+    settings: object = None
+    experience: object = None
     proposed: int = 0
 
-    def toolchain(self, lock_folder):
-        return Toolchain(compile_rigged, lambda *_: schedule(self.names[0]), self._start, lambda: str(lock_folder))
+    schedule = staticmethod(schedule)
+    compile = staticmethod(compile_rigged)
 
-    def _start(self, problem, target, seed, history):
-        self.history = list(history)
+    def toolchain(self, lock_folder):
+        return Toolchain(self.compile, lambda *_: self.schedule(self.names[0]), self._start, lambda: str(lock_folder))
+
+    def _start(self, problem, target, settings, experience):
+        self.settings, self.experience = settings, experience
         return self
 
     def propose(self):
@@ -215,7 +231,7 @@ class Script:
             time.sleep(0.02)
         name = self.names[min(self.proposed, len(self.names) - 1)]
         self.proposed += 1
-        return Candidate(schedule(name), {"name": name})
+        return Candidate(self.schedule(name), {"name": name})
 
     def tell(self, candidate, seconds):
         self.told[candidate.knobs["name"]] = seconds

@@ -12,6 +12,7 @@ from loopwright_runtime.errors import OperatorError, TargetError, TuningError
 from loopwright_runtime.host import runnable_instruction_sets
 from loopwright_runtime.kernel import Kernel
 from loopwright_runtime.target import INSTRUCTION_SETS, Target
+from loopwright_tuner.experience import Observation
 from loopwright_workers.jobs.attempt import hardware_of
 from loopwright_workers.jobs.here import tune_here
 from tests.workers import rigged
@@ -52,7 +53,7 @@ def test_a_job_is_recorded_and_the_next_goes_on_from_it(site):
     script = rigged.Script(("slow", "middling"))
     again = site.tune(script=script)
     assert (again.artifact.sha256, again.schedule, again.earlier_trials) == (winner.artifact, result.schedule, 4)
-    assert ({"name": "fast"}, trials["fast"].seconds) in script.history
+    assert Observation({"name": "fast"}, trials["fast"].relative_time) in script.experience.own
     assert site.store.winners.get(site.key()) == winner
 
 

@@ -9,17 +9,22 @@ from loopwright_compiler.pipeline.stage import Pipeline, Stage
 from loopwright_compiler.schedule.state import Schedule
 from loopwright_compiler.schedule.steps import apply_statement
 from loopwright_compiler.schedule.syntax import parse_schedule
+from loopwright_tuner.options import Describer
 
 _Option = TypeVar("_Option")
 
 
 @dataclass(frozen=True, slots=True)
 class Knob:
-    """A choice among `count` options, by rank: the model's favourite is 0. `weight` guesses how much it matters."""
+    """A choice by rank: the model's favourite is 0. `weight` guesses how much it matters."""
 
     name: str
-    count: int
+    options: tuple[str, ...]
     weight: float
+
+    @property
+    def count(self) -> int:
+        return len(self.options)
 
 
 Chooser: TypeAlias = Callable[[Knob], int]
@@ -33,7 +38,7 @@ class Draft:
         self._schedule = Schedule.plain(pipeline)
         self._lines: list[str] = []
         # Knobs know a stage by its place, since its name may be another caller's.
-        self._keys = {name: str(number) for number, name in enumerate(self._schedule.plans)}
+        self._keys = {name: f"stage{number}" for number, name in enumerate(self._schedule.plans)}
         self._loop_names: dict[str, set[str]] = {}
 
     @property
@@ -51,7 +56,8 @@ class Draft:
         distinct = [option for rank, option in enumerate(options) if option not in options[:rank]]
         if len(distinct) == 1:
             return distinct[0]
-        return distinct[self._chooser(Knob(f"stage{self._keys[stage]}.{name}", len(distinct), weight))]
+        described = Describer(self._schedule, self._keys).describe(stage, distinct)
+        return distinct[self._chooser(Knob(f"{self._keys[stage]}.{name}", described, weight))]
 
     def write(self, line: str) -> None:
         self._lines.append(line)

@@ -1,78 +1,140 @@
-"""An Optuna sampler that starts from the hardware model's choice and moves between neighbours of the best trials.
+"""Our own Optuna sampler: good starting points first, then local moves in the order that a learned model gives.
 
-A job measures only a hundred or so candidates, and the model's choice is usually close. Samplers that learn the whole
-space from nothing spend that budget far from it.
+A job measures a few hundred candidates at most, and the hardware model's choice is usually close. Samplers that learn
+the whole space from nothing spend that budget far from it.
 """
 
+import math
 import random
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
+import numpy as np
 from optuna import Study
-from optuna.distributions import BaseDistribution
+from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
+from threadpoolctl import ThreadpoolController
 
-from loopwright_tuner.space import Point, Space, identity
+from loopwright_tuner.experience import Experience, Observation, starting_points
+from loopwright_tuner.moves import Move
+from loopwright_tuner.space import Identity, Point, Space, Values, identity
+from loopwright_tuner.surrogate import Surrogate, Vocabulary
 
-_LEADERS: Final = 4
-_DRAWS: Final = 2000
-_SCHEDULES_WRITTEN: Final = 40
-"""The most that one proposal may write and find to be old, which takes milliseconds each."""
+POSITION: Final = FloatDistribution(0, 1)
+"""Every parameter is a position in its knob's ranking, since a knob's options change and a distribution should not."""
+
+VALUES: Final = "values"
+SCHEDULE: Final = "schedule"
+"""The attributes by which a trial says what its parameters came to. Its value is its cost, or infinity if it failed."""
+
+_RUNNERS_UP: Final = 2
+_OWN_TRIALS: Final = 160
+_NEARBY_TRIALS: Final = 80
+_LEADERS: Final = 8
+_CROSSINGS: Final = 24
+_SECOND_STEPS: Final = 4
+_OPTIMISM: Final = (0.5, 1.0, 2.0)
+"""In standard deviations. Each proposal draws one, so that some refine and others explore."""
+
+_MOST_WRITTEN: Final = 6
 
 
-class NeighbourSampler(BaseSampler):
-    def __init__(self, space: Space, seed: int) -> None:
+def positions(point: Point) -> dict[str, float]:
+    return {knob.name: (rank + 0.5) / knob.count for knob, rank in point.ranks.items()}
+
+
+class GuidedSampler(BaseSampler):
+    """Gives each trial a whole point that no other has had, or a random one if no move leads to any."""
+
+    def __init__(self, space: Space, experience: Experience, seed: int) -> None:
         self._space, self._random = space, random.Random(seed)
-        self._tried: set[frozenset[tuple[str, int]]] = set()
-        self._schedules: set[str] = set()
-        self._next: Mapping[str, int] = {}
-
-    def exclude(self, ranks: Mapping[str, int]) -> None:
-        self._tried.add(identity(ranks))
-
-    def advance(self, study: Study) -> Point | None:
-        """Settles the point that the study's next trial will get."""
-        measured = sorted(study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,)), key=lambda t: t.value or 0)
-        leaders = [trial.params for trial in measured[:_LEADERS]] or [{}]
-        written = 0
-        for draw in range(_DRAWS):
-            # The longer nothing new turns up, the further afield the moves go.
-            ranks = self._move(leaders, 1 + draw // 200 + written // 8) if self._tried else {}
-            if identity(ranks) in self._tried:
-                continue
-            point = self._space.point(ranks)
-            is_new = point.schedule not in self._schedules and identity(point.ranks) not in self._tried
-            self._tried.update((identity(ranks), identity(point.ranks)))
-            self._schedules.add(point.schedule)
-            if is_new:
-                self._next = point.ranks
-                return point
-            if (written := written + 1) == _SCHEDULES_WRITTEN:
-                break
-        return None
-
-    def _move(self, leaders: Sequence[Mapping[str, int]], reach: int) -> dict[str, int]:
-        pick = self._random
-        leader = self._space.point(pick.choices(leaders, [2**-place for place in range(len(leaders))])[0])
-        ranks = dict(leader.ranks)
-        if pick.random() < 0.15:
-            ranks.update({name: rank for name, rank in pick.choice(leaders).items() if rank and pick.random() < 0.7})
-            return ranks
-        weights = [knob.weight for knob in leader.knobs]
-        for knob in pick.choices(leader.knobs, weights, k=reach + (pick.random() < 0.3)) if leader.knobs else ():
-            ranks[knob.name] = pick.choices(range(knob.count), [1 / (rank + 2) for rank in range(knob.count)])[0]
-        return ranks
+        self._default = space.nearest({})
+        self._starts = deque([*starting_points(experience, self._default), *self._runners_up()])
+        self._nearby = _most_telling(experience.nearby, _NEARBY_TRIALS)
+        self._vocabulary = Vocabulary(space)
+        self._blas = ThreadpoolController()
+        self._asked: set[Identity] = set()
+        self._chosen: dict[int, dict[str, float]] = {}
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return {}
+        """Which knobs there are depends on the point, so it is chosen here."""
+        # The threads of a BLAS library spin after each call, on the cores where a kernel is about to be timed.
+        with self._blas.limit(limits=1):
+            point = self._choose([other for other in study.get_trials(deepcopy=False) if VALUES in other.user_attrs])
+        self._chosen[trial.number] = positions(point) if point else {}
+        return dict.fromkeys(self._chosen[trial.number], POSITION)
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        return {}
+        return self._chosen.pop(trial.number)
 
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
-        return self._next.get(param_name, 0)
+        return self._random.random()
+
+    def _runners_up(self) -> list[Values]:
+        """The model's next best points: its next options where it expects the choice to matter most."""
+        knobs = sorted(self._default.knobs, key=lambda knob: -knob.weight)[:1]
+        return [{knob.name: option} for knob in knobs for option in knob.options[1 : 1 + _RUNNERS_UP]]
+
+    def _choose(self, trials: Sequence[FrozenTrial]) -> Point | None:
+        tried = {identity(trial.user_attrs[VALUES]) for trial in trials}
+        schedules = {trial.user_attrs.get(SCHEDULE) for trial in trials}
+        written = self._space.written
+        for values in self._wishes(trials, tried):
+            point = self._space.nearest(values)
+            if identity(point.values) not in tried and point.schedule not in schedules:
+                return point
+            if self._space.written - written > _MOST_WRITTEN + _LEADERS:
+                break
+        return None
+
+    def _wishes(self, trials: Sequence[FrozenTrial], tried: set[Identity]) -> Iterator[Values]:
+        while self._starts:
+            yield self._starts.popleft()
+        own = [_observation(trial) for trial in trials if trial.state == TrialState.COMPLETE]
+        pending = [trial.user_attrs[VALUES] for trial in trials if trial.state == TrialState.RUNNING]
+        for move in self._ranked_moves(_most_telling(own, _OWN_TRIALS), pending, tried | self._asked):
+            self._asked.add(identity(move.values))
+            yield move.departures
+
+    def _ranked_moves(self, own: Sequence[Observation], pending: Sequence[Values], old: set[Identity]) -> list[Move]:
+        pick = self._random
+        leaders = [self._space.nearest(trial.values) for trial in own[:_LEADERS] if trial.cost] or [self._default]
+        options = [
+            {knob.name: option}
+            for point in (self._default, *leaders)
+            for knob in point.knobs
+            for option in knob.options
+        ]
+        self._vocabulary.learn([*[trial.values for trial in (*own, *self._nearby)], *pending, *options])
+        surrogate = Surrogate(self._vocabulary, own, self._nearby, pending)
+        optimism = pick.choice(_OPTIMISM)
+
+        def in_order(moves: Sequence[Move]) -> list[Move]:
+            new = [move for key, move in {identity(move.values): move for move in moves}.items() if key not in old]
+            loss, deviation = surrogate.predict([move.values for move in new])
+            return [new[place] for place in np.argsort(loss - optimism * deviation, kind="stable")]
+
+        # The model weighs a trial with those around it, so its best is less often a lucky one than the fastest is.
+        best = leaders[np.argmin(surrogate.predict([point.values for point in leaders])[0])]
+        # A move from the default shows an option at the model's best for it, and can reach another kind of schedule.
+        origins = [Move.staying_at(point) for point in (best, pick.choice(leaders), self._default)]
+        crossings = [origins[0].crossed_with(pick.choice(leaders), pick) for _ in range(_CROSSINGS)]
+        first = in_order([*[step for origin in origins for step in origin.steps()], *crossings])
+        return in_order([*first[:40], *[step for move in first[:_SECOND_STEPS] for step in move.steps()]])
+
+
+def _observation(trial: FrozenTrial) -> Observation:
+    return Observation(trial.user_attrs[VALUES], trial.value if trial.value != math.inf else None)
+
+
+def _most_telling(trials: Sequence[Observation], count: int) -> list[Observation]:
+    """At most `count`, best first: the best half of that number, and the latest of the others."""
+    order = sorted(range(len(trials)), key=lambda place: trials[place].cost or math.inf)
+    kept = {*order[: count // 2], *sorted(order[count // 2 :])[-(count // 2) :]}
+    return [trials[place] for place in order if place in kept]

@@ -28,6 +28,10 @@ Threads = Annotated[
 AnyTargetName = Annotated[
     str, Option(metavar="NAME", help="cpu, an instruction set such as cpu:x86-64-v3, sim, cuda or cuda:sm_90.")
 ]
+TunedTargetName = Annotated[
+    str, Option(metavar="NAME", help="cpu or cuda, or an instruction set such as cpu:x86-64-v3 or cuda:sm_90.")
+]
+Device = Annotated[int | None, Option(metavar="N", help="The GPU to tune on, counted from 0.  [default: the first]")]
 OperatorFile = Annotated[Path, Argument(metavar="FILE.op", help="The operator.", readable=False)]
 ScheduleFile = Annotated[
     Path | None, Option(metavar="FILE", help="The schedule.  [default: the target's default schedule]", readable=False)
@@ -69,11 +73,12 @@ def _options(
 def tune(
     file: OperatorFile,
     size: Sizes = None,
-    target: TargetName = "cpu",
+    target: TunedTargetName = "cpu",
     budget: Annotated[str, Option(metavar="TIME", help="How long to search: 30, 30s, 2m or 1h.")] = "30s",
     constant: Constants = None,
     out: KernelFile = None,
     threads: Threads = None,
+    device: Device = None,
     ranges: Annotated[
         list[str] | None,
         Option("--range", metavar="INPUT=LO..HI", help="Bounds for an input's test values. Repeatable."),
@@ -81,6 +86,9 @@ def tune(
     inputs: Annotated[
         Path | None, Option(metavar="FILE.npz", help="Sample inputs to check and time on.", readable=False)
     ] = None,
+    sampler: Annotated[str, Option(metavar="NAME", help="What proposes candidates: guided, tpe or random.")] = "guided",
+    seed: Annotated[int | None, Option(metavar="N", help="Fixes the sampler's random draws.")] = None,
+    stop_early: Annotated[bool, Option(help="End before the budget once nothing has improved for long.")] = True,
     json: Json = False,
 ) -> None:
     """Tune an operator on this machine, with no server.
@@ -95,11 +103,13 @@ def tune(
             sizes=options.sizes(size or ()),
             target=target,
             threads=threads,
+            device=device,
             budget_seconds=options.budget(budget),
             constant=options.names(constant or ()),
             ranges=options.ranges(ranges or ()),
             inputs=inputs,
             out=out or Path(f"{file.stem}.lwk"),
+            settings=tuning.settings(sampler, seed, stop_early),
         )
         tuning.run(request, as_json=json)
 
@@ -168,19 +178,23 @@ def build(
 def serve(
     port: Annotated[int, Option(min=0, max=65535, metavar="PORT", help="0 picks a free one.")] = 8470,
     host: Annotated[str, Option(metavar="ADDRESS", help="A loopback address to listen on.")] = "127.0.0.1",
-    workers: Annotated[int, Option(min=0, max=64, metavar="N", help="Local workers; 0 for none.")] = 1,
+    workers: Annotated[int, Option(min=0, max=64, metavar="N", help="Local workers for each target; 0 for none.")] = 1,
+    target: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="What they tune for. Repeatable.  [default: cpu, and cuda if this machine can]"),
+    ] = None,
 ) -> None:
     """Run the HTTP service, and workers for it."""
     with reporting_failures():
-        from loopwright._cli import daemons
+        from loopwright._cli import daemons, options
 
-        daemons.serve(host, port, workers)
+        daemons.serve(host, port, workers, options.names(target or ()))
 
 
 @app.command()
-def worker(target: TargetName = "cpu", threads: Threads = None) -> None:
+def worker(target: TunedTargetName = "cpu", threads: Threads = None, device: Device = None) -> None:
     """Take jobs from the database and tune them."""
     with reporting_failures():
         from loopwright._cli import daemons
 
-        daemons.work(target, threads)
+        daemons.work(target, threads, device)

@@ -7,33 +7,39 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 from loopwright._cli.failures import printable
+from loopwright_runtime.cuda.target import AnyTarget, GpuTarget
 from loopwright_workers.outcomes import REQUIRED_GAIN
 
 if TYPE_CHECKING:
     from loopwright_compiler import Problem
-    from loopwright_runtime.target import Target
     from loopwright_workers.jobs.here import TuningResult
 
 # A core does about this many operations in the time that it moves a byte. Below that, memory sets the pace.
 _OPERATIONS_PER_BYTE: Final = 4
 
 _ENDINGS: Final = {
+    "converged": "Stopped early, since nothing had improved for long; --no-stop-early uses the whole budget.",
     "exhausted": "There was nothing more to try.",
     "cancelled": "The job was cancelled; this is the best so far.",
     "interrupted": "Interrupted; this is the best so far.",
 }
 
 
-def title(problem: Problem, target: Target) -> str:
+def shows_plain_loops(target: AnyTarget) -> bool:
+    """On a GPU they are a single thread, which is nobody's baseline."""
+    return not isinstance(target, GpuTarget)
+
+
+def title(problem: Problem, target: AnyTarget) -> str:
     sizes = "".join(f" {name}={value}" for name, value in problem.sizes.items())
-    return printable(f"{problem.operator.name}{sizes} on {target.isa.name}, {count(target.threads, 'thread')}")
+    machine = target.chip if isinstance(target, GpuTarget) else count(target.threads, "thread")
+    return printable(f"{problem.operator.name}{sizes} on {target.isa.name}, {machine}")
 
 
-def text(problem: Problem, target: Target, result: TuningResult, out: Path) -> str:
-    baselines = [
-        ("plain loops", result.plain_seconds, result.plain_cut_off),
-        ("the default", result.default_seconds, False),
-    ]
+def text(problem: Problem, target: AnyTarget, result: TuningResult, out: Path) -> str:
+    baselines = [("the default", result.default_seconds, False)]
+    if shows_plain_loops(target):
+        baselines.insert(0, ("plain loops", result.plain_seconds, result.plain_cut_off))
     lines = [title(problem, target), ""]
     for name, seconds, cut_off in [*baselines, ("tuned", result.seconds, False)]:
         label = name.removeprefix("the ")
@@ -58,7 +64,7 @@ def text(problem: Problem, target: Target, result: TuningResult, out: Path) -> s
     return "\n".join(lines)
 
 
-def document(problem: Problem, target: Target, result: TuningResult, out: Path) -> dict[str, object]:
+def document(problem: Problem, target: AnyTarget, result: TuningResult, out: Path) -> dict[str, object]:
     return {
         "name": problem.operator.name,
         "operator": problem.operator.id,

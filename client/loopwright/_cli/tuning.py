@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
+from typing import cast
 
 from loopwright._building import pose
 from loopwright._cli import files, summary
@@ -14,6 +15,7 @@ from loopwright._cli.progress import progress_display
 from loopwright._targets import target_to_tune
 from loopwright_compiler import Problem
 from loopwright_runtime.errors import OperatorError, TuningError
+from loopwright_tuner.settings import SamplerName, Settings
 from loopwright_workers.checking import Hints, load_samples, validate_hints
 
 
@@ -23,18 +25,20 @@ class Request:
     sizes: dict[str, int]
     target: str
     threads: int | None
+    device: int | None
     budget_seconds: float
     constant: list[str]
     ranges: dict[str, tuple[float, float]]
     inputs: Path | None
     out: Path
+    settings: Settings
 
 
 def run(request: Request, *, as_json: bool) -> None:
     source = files.read_text(request.file, OperatorError)
     problem = pose(source, request.sizes, request.constant)
     problem.require_all_sizes()
-    target = target_to_tune(request.target, request.threads)
+    target = target_to_tune(request.target, request.threads, request.device)
     hints = _read_hints(request, problem)
     files.check_writable(request.out, sources=[path for path in (request.file, request.inputs) if path])
 
@@ -52,7 +56,8 @@ def run(request: Request, *, as_json: bool) -> None:
             constant=problem.constant,
             ranges=hints.ranges,
             inputs=hints.samples,
-            time_plain_loops=True,
+            settings=request.settings,
+            time_plain_loops=summary.shows_plain_loops(target),
             on_progress=show,
         )
     result.artifact.save(request.out)
@@ -62,6 +67,13 @@ def run(request: Request, *, as_json: bool) -> None:
         print(summary.text(problem, target, result, request.out))
     if result.ending == "interrupted":
         sys.exit(INTERRUPTED)
+
+
+def settings(sampler: str, seed: int | None, stop_early: bool) -> Settings:
+    try:
+        return Settings(cast("SamplerName", sampler), seed, stop_early)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def _as_ctrl_c(_: int, frame: FrameType | None) -> None:

@@ -17,7 +17,7 @@ router = APIRouter(prefix="/v1/jobs", tags=["jobs"], route_class=JsonRoute)
 
 @router.post("", status_code=202)
 def submit_job(body: NewJob, store: TheStore, response: Response) -> answers.Job:
-    """Queue a job, or share the live one that has the same key, ranges and inputs."""
+    """Queue a job, or share the live one that has the same key, ranges, inputs and search."""
     fleet = Fleet.read(store)
     request = admission.admit(store, admission.read(store, fleet, body))
     job = store.jobs.submit(request)

@@ -4,32 +4,31 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Final, Literal
+from functools import partial
+from typing import Any, Final
 
 from loopwright_compiler import COMPILER_VERSION, translate_schedule
 from loopwright_compiler.language import canonical_source, parse_operator
 from loopwright_runtime.artifact import Artifact
-from loopwright_runtime.errors import ArtifactError, ScheduleError, TargetError
-from loopwright_runtime.host import runnable_instruction_sets
-from loopwright_runtime.target import Target
+from loopwright_runtime.cuda.target import AnyTarget
+from loopwright_runtime.errors import ArtifactError, ScheduleError
 from loopwright_store import Challenger, Hardware, JobCancelledError, Lease, Store, TrialResult, Winner
+from loopwright_tuner.settings import Settings
 from loopwright_workers.checking import Hints
+from loopwright_workers.hardware import require_tunable
+from loopwright_workers.jobs.precedents import recall
 from loopwright_workers.outcomes import Measured
 from loopwright_workers.task import Task
 from loopwright_workers.trials.rig import Rig
 from loopwright_workers.tuning.loop import Plan, Toolchain, tune
-from loopwright_workers.tuning.report import Entry, Status, Trial
-from loopwright_workers.tuning.supply import History
+from loopwright_workers.tuning.report import Ending, Entry, Status, Trial
 
 _HEARTBEAT_SECONDS: Final = 0.5
-_HISTORY_TRIALS: Final = 2000
 
 
-def hardware_of(target: Target) -> Hardware:
-    """Raises TargetError unless this machine can run the target's kernels."""
-    if target.isa not in (runnable := runnable_instruction_sets()):
-        choices = ", ".join(["cpu", *(isa.name for isa in runnable)])
-        raise TargetError(f"tuning runs kernels, and this machine cannot run {target.isa.name}; choose from {choices}")
+def hardware_of(target: AnyTarget) -> Hardware:
+    """Raises TargetError unless this machine can tune for the target."""
+    require_tunable(target)
     return Hardware(target.isa.name, target.chip, target.threads)
 
 
@@ -61,17 +60,19 @@ class Attempt:
         self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
         self._reported: tuple[float | None, ...] = (None, None, None)
 
-    def run(
-        self, rig: Rig, hints: Hints, toolchain: Toolchain, time_plain_loops: bool = False
-    ) -> Literal["budget", "exhausted"]:
+    def run(self, rig: Rig, hints: Hints, toolchain: Toolchain, time_plain_loops: bool = False) -> Ending:
         """Leaves the job running, for the caller to end. Raises TuningError, LeaseLostError, or what `watch` does."""
-        # A new seed each time: the incumbent meets new inputs, and the search does not repeat itself.
+        # A new seed each time, so that the incumbent meets new inputs.
         seed = secrets.randbits(31)
         incumbent = self._incumbent()
         is_borrowed = self._winner is not None and self._winner.key.chip != self.lease.job.key.chip
-        plan = Plan(self.task, hints, self.started, seed, incumbent, is_borrowed, self._history, time_plain_loops)
+        experience, settings = partial(recall, self.store, self.lease.job), Settings(**self.lease.job.search)
+        plan = Plan(
+            self.task, hints, self.started, seed, incumbent, is_borrowed, experience, time_plain_loops, settings
+        )
         ending = tune(plan, rig, self, toolchain)
         self._report_times()
+        self.store.queue.report(self.lease, ending=ending)
         return ending
 
     def pulse(self, status: Status) -> float:
@@ -94,7 +95,17 @@ class Attempt:
             schedule = self._canonical_schedule(trial.schedule)
         except ScheduleError:  # It names a stage or a loop that does not exist, so it has no other form.
             schedule = trial.schedule
-        result = TrialResult(schedule, trial.knobs, outcome.name, seconds, detail, trial.binary, COMPILER_VERSION)
+        result = TrialResult(
+            schedule,
+            trial.knobs,
+            outcome.name,
+            seconds,
+            detail,
+            trial.binary,
+            COMPILER_VERSION,
+            trial.relative_time,
+            trial.duration_seconds,
+        )
         self._numbers[trial.schedule] = self.store.trials.add(self.lease, result).number
 
     def publish(self, entry: Entry, seconds: float, evidence: Mapping[str, Any]) -> Entry | None:
@@ -126,12 +137,6 @@ class Attempt:
             return None if self._winner is None else stored_entry(self.store, self._winner, self.task)
         except ArtifactError:  # The first kernel replaces it.
             return None
-
-    def _history(self) -> History:
-        trials = self.store.trials.history(self.lease.job.key, _HISTORY_TRIALS)
-        job = self.lease.job
-        earlier = [trial.result for trial in trials if trial.job != job.id or trial.number <= job.trials]
-        return [(dict(result.knobs), result.seconds) for result in earlier if result.knobs]
 
     def _canonical_schedule(self, schedule: str) -> str:
         return translate_schedule(schedule, self.task.problem.operator, self._canonical)

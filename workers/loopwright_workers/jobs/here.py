@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from loopwright_compiler.language import canonical_source
 from loopwright_runtime.artifact import Artifact
+from loopwright_runtime.cuda.target import AnyTarget
 from loopwright_runtime.errors import Error, ServiceError, TuningError
-from loopwright_runtime.target import Target
 from loopwright_store import (
     DatabaseError,
     Job,
@@ -28,6 +28,7 @@ from loopwright_store import (
     Operator,
     Store,
 )
+from loopwright_tuner.settings import Settings
 from loopwright_workers.checking import Hints, validate_hints
 from loopwright_workers.jobs.attempt import Attempt, hardware_of, stored_entry
 from loopwright_workers.jobs.signals import stop_requests
@@ -36,7 +37,7 @@ from loopwright_workers.trials.rig import Rig
 from loopwright_workers.tuning.loop import Toolchain
 from loopwright_workers.tuning.report import Phase, Status
 
-Ending: TypeAlias = Literal["budget", "exhausted", "cancelled", "interrupted"]
+Ending: TypeAlias = Literal["budget", "converged", "exhausted", "cancelled", "interrupted"]
 
 _LEASE_SECONDS: Final = 5.0
 """Short, since whoever kills this process and tries again has to wait this long."""
@@ -90,12 +91,13 @@ def tune_here(
     source: str,
     *,
     sizes: Mapping[str, int],
-    target: Target,
+    target: AnyTarget,
     budget_seconds: float,
     database_url: str | None,
     constant: Iterable[str] = (),
     ranges: Mapping[str, tuple[float, float]] | None = None,
     inputs: Mapping[str, NDArray[Any]] | None = None,
+    settings: Settings | None = None,
     time_plain_loops: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
     toolchain: Toolchain | None = None,
@@ -119,7 +121,8 @@ def tune_here(
     operator = problem.operator
     key = Key(operator.id, problem.sizes, hardware.isa, hardware.threads, problem.constant, chip=hardware.chip)
     bounds = {name: (_plain(low), _plain(high)) for name, (low, high) in hints.ranges.items()}
-    request = JobRequest(key, source, budget_seconds, ranges=bounds, inputs=_npz(hints.samples))
+    search = (settings or Settings()).changes
+    request = JobRequest(key, source, budget_seconds, ranges=bounds, inputs=_npz(hints.samples), search=search)
     try:
         with stop_requests(signal.SIGINT) as is_interrupted, Rig() as rig, Store(database_url) as store:
             store.operators.add(Operator(operator.id, operator.name, source, canonical_source(source)))

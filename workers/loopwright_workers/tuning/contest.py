@@ -1,6 +1,7 @@
 """Trials, and the one rule by which a kernel becomes the winner."""
 
 import hashlib
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,7 +13,7 @@ from loopwright_workers.outcomes import Crashed, Failure, Measured, Outcome, Tim
 from loopwright_workers.task import Task
 from loopwright_workers.trials.bench import Doubted, Passed
 from loopwright_workers.trials.runner import Runner
-from loopwright_workers.tuning.report import Entry, Knobs, Reporter, Status, Trial
+from loopwright_workers.tuning.report import Entry, Reporter, Status, Trial
 
 _CUT_RATIO: Final = 8
 _CUT_SLACK_SECONDS: Final = 0.75
@@ -64,6 +65,8 @@ class Contest:
         self._status = status
         self._quiet = quiet
         self._patience = 1
+        self._unit: float | None = None
+        self._turn_started = time.monotonic()
         self._measured: dict[str, tuple[Entry, float]] = {}
         self._tried: set[str] = set()
         self.failures = Failures()
@@ -82,6 +85,15 @@ class Contest:
         """None unless its code has been measured."""
         known = self._measured.get(binary_of(entry.artifact))
         return None if known is None else known[1]
+
+    def take_as_unit(self, entry: Entry) -> None:
+        """From now on, relative times are multiples of this kernel's, if it has been measured."""
+        self._unit = self.score(entry) or self._unit
+
+    def relative_time(self, entry: Entry) -> float | None:
+        """Its score in a unit that all jobs for the problem share, so that each can learn from the others' trials."""
+        score = self.score(entry)
+        return None if score is None else score / (self._unit or score)
 
     def seconds(self, entry: Entry) -> float | None:
         """Its time on the same footing as the winner's."""
@@ -133,8 +145,9 @@ class Contest:
         while self.winner is None and (others := self.runners_up(within=1)):
             self.rematch(others[0], _FIRST_TIMING_SECONDS)
 
-    def record(self, schedule: str, knobs: Knobs, outcome: Outcome, binary: str | None = None) -> None:
-        self._reporter.record(Trial(schedule, knobs, outcome, binary))
+    def record(self, trial: Trial) -> None:
+        self._reporter.record(trial)
+        outcome = trial.outcome
         self._status.outcomes[outcome.name] = self._status.outcomes.get(outcome.name, 0) + 1
         if not isinstance(outcome, Measured):
             self.failures.add(outcome)
@@ -148,6 +161,7 @@ class Contest:
         self._runner.wait_until_ready()
         # The checked call doubles as the only timing of a slow kernel, so it needs the cores to itself as well.
         with self._quiet():
+            self._turn_started = time.monotonic()
             verdict = self._runner.check(entry.artifact, limit_seconds)
             outcome = self._runner.time(allowance_seconds, always_race) if isinstance(verdict, Passed) else verdict
         if isinstance(outcome, Doubted):
@@ -180,12 +194,13 @@ class Contest:
     def _conclude(self, entry: Entry, outcome: Outcome) -> None:
         binary = binary_of(entry.artifact)
         self._tried.add(binary)
-        self.record(entry.schedule, entry.knobs, outcome, binary)
-        if not isinstance(outcome, Measured):
+        if isinstance(outcome, Measured):
+            self._take_note(entry, outcome)
+        else:
             self._measured.pop(binary, None)
-            return
-        self._take_note(entry, outcome)
-        if outcome.wins:
+        duration = entry.build_seconds + time.monotonic() - self._turn_started
+        self.record(Trial(entry.schedule, entry.knobs, outcome, binary, self.relative_time(entry), duration))
+        if isinstance(outcome, Measured) and outcome.wins:
             self._publish(entry, outcome)
 
     def _take_note(self, entry: Entry, measured: Measured) -> None:
@@ -218,6 +233,7 @@ class Contest:
 
     def _crown(self, entry: Entry, measured: Measured) -> None:
         self._status.best, self._status.best_seconds = entry, measured.seconds
+        self._unit = self._unit or self.score(entry)
         self._runner.crown(entry.artifact)
 
     def _winner_score(self) -> float:

@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Final, Literal
+from typing import Final
 
 from loopwright_compiler import Problem, compile_kernel
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.cuda.target import AnyTarget
 from loopwright_runtime.errors import TuningError
 from loopwright_tuner import default_schedule
+from loopwright_tuner.experience import Experience
+from loopwright_tuner.settings import Settings
 from loopwright_workers.checking import Hints
 from loopwright_workers.task import Task
 from loopwright_workers.trials.compiling import Compile
@@ -22,8 +24,9 @@ from loopwright_workers.trials.cores import Cores
 from loopwright_workers.trials.rig import Rig
 from loopwright_workers.trials.runner import PULSE_SECONDS
 from loopwright_workers.tuning.contest import Contest
-from loopwright_workers.tuning.report import Entry, Reporter, Status
-from loopwright_workers.tuning.supply import Built, History, StartSearch, Supply, start_search
+from loopwright_workers.tuning.patience import Patience
+from loopwright_workers.tuning.report import Ending, Entry, Reporter, Status, Trial
+from loopwright_workers.tuning.supply import Built, StartSearch, Supply, start_search
 
 PLAIN_LOOPS: Final = ""
 PLAIN_LIMIT_SECONDS: Final = 1.0
@@ -57,9 +60,10 @@ class Toolchain:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """The budget counts from `started`, a reading of `time.monotonic`. `history` is called after the first kernel.
+    """The budget counts from `started`, a reading of `time.monotonic`. `seed` is for the test inputs.
 
     The `incumbent` is the winner so far. If it `is_borrowed` from another chip, it is published here once it passes.
+    `experience` is called after the first kernel.
     """
 
     task: Task
@@ -68,15 +72,16 @@ class Plan:
     seed: int = 0
     incumbent: Entry | None = None
     is_borrowed: bool = False
-    history: Callable[[], History] = tuple
+    experience: Callable[[], Experience] = Experience
     time_plain_loops: bool = False
+    settings: Settings = field(default_factory=Settings)
 
 
 class _OutOfTimeError(Exception):
     pass
 
 
-def tune(plan: Plan, rig: Rig, reporter: Reporter, toolchain: Toolchain) -> Literal["budget", "exhausted"]:
+def tune(plan: Plan, rig: Rig, reporter: Reporter, toolchain: Toolchain) -> Ending:
     """Run a job on a fresh rig, and say why it ended. Raises TuningError if it has no verified kernel by then."""
     plan.task.require_memory()
     with closing(Cores(Path(toolchain.lock_folder()), together=plan.task.is_for_gpu)) as cores:
@@ -99,15 +104,17 @@ class _Job:
         self._yardsticks: dict[str, Entry] = {}
         """The default and plain loops, by schedule."""
         self._default: str | None = None
+        self._patience = Patience()
         self._has_turn = False
 
-    def run(self) -> Literal["budget", "exhausted"]:
-        exhausted = False
+    def run(self) -> Ending:
+        ending: Ending = "budget"
         try:
             self._start()
-            exhausted = self._plan.task.has_empty_results and self._contest.winner is not None
-            if not exhausted:
-                exhausted = self._search()
+            if self._plan.task.has_empty_results and self._contest.winner is not None:
+                ending = "exhausted"
+            else:
+                ending = self._search()
                 self._finish()
         except _OutOfTimeError:
             pass
@@ -116,7 +123,7 @@ class _Job:
             trials = sum(self._status.outcomes.values())
             causes = str(self._contest.failures) or "no trial ended in that time; use smaller sizes or a larger budget"
             raise TuningError(f"no verified kernel after {trials} trials and {self._elapsed():.0f} s: {causes}")
-        return "exhausted" if exhausted else "budget"
+        return ending
 
     def _start(self) -> None:
         """The test inputs and the default schedule are made side by side."""
@@ -130,11 +137,12 @@ class _Job:
             admit(plan.incumbent)
         while not self._supply.is_empty:
             self._step()
+        if default := self._yardsticks.get(self._default):
+            self._contest.take_as_unit(default)
 
-    def _search(self) -> bool:
-        """True if there is nothing left to try."""
+    def _search(self) -> Ending:
         if not self._goes_on(_LEAST_SEARCH_SECONDS):
-            return False
+            return "budget"
         plan, task = self._plan, self._plan.task
         self._status.phase = "searching"
         # The search is slow to start, so give the other cores something to do meanwhile.
@@ -144,13 +152,15 @@ class _Job:
         if plan.incumbent is not None:
             self._supply.order(plan.incumbent.schedule)  # This compiler may make better code of it.
         self._pulse()
-        self._supply.draw_from(self._toolchain.start_search(task.problem, task.target, plan.seed, plan.history()))
+        search = self._toolchain.start_search(task.problem, task.target, plan.settings, plan.experience())
+        self._supply.draw_from(search)
         while not self._supply.is_empty:
-            if not self._goes_on(0):
+            has_converged = plan.settings.stop_early and self._patience.is_spent
+            if has_converged or not self._goes_on(0):
                 self._supply.stop_drawing()
-                return False
+                return "converged" if has_converged else "budget"
             self._step()
-        return True
+        return "exhausted"
 
     def _finish(self) -> None:
         """Race the closest rivals again, at more length. Plain loops come last, since they may cost the process."""
@@ -189,6 +199,7 @@ class _Job:
         self._contest.fill_vacancy()
         if built := self._supply.next(PULSE_SECONDS):
             self._supply.settle(built.schedule, self._try(built))
+            self._patience.count(self._contest.winner)
         elif self._has_turn:
             with self._quiet():  # Our builders keep every core busy, so let a waiting job have its turn.
                 pass
@@ -196,16 +207,16 @@ class _Job:
 
     def _try(self, built: Built) -> float | None:
         if not isinstance(built.result, Artifact):
-            self._contest.record(built.schedule, built.knobs, built.result)
+            self._contest.record(Trial(built.schedule, built.knobs, built.result, None, None, built.seconds))
             return None
-        entry = Entry(built.schedule, built.result, built.knobs)
+        entry = Entry(built.schedule, built.result, built.knobs, built.seconds)
         if built.schedule in (self._default, PLAIN_LOOPS):
             self._yardsticks[built.schedule] = entry
         if built.schedule == PLAIN_LOOPS and built.schedule != self._default and not built.knobs:
             return None  # Their turn comes at the end.
         if not self._contest.has_tried(entry):
             self._contest.enter(entry)
-        return self._contest.score(entry)
+        return self._contest.relative_time(entry)
 
     @contextmanager
     def _quiet(self) -> Iterator[None]:

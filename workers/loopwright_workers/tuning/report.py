@@ -7,7 +7,8 @@ from typing import Any, Literal, Protocol, TypeAlias
 from loopwright_runtime.artifact import Artifact
 from loopwright_workers.outcomes import Outcome
 
-Knobs: TypeAlias = Mapping[str, int | str]
+Knobs: TypeAlias = Mapping[str, str]
+Ending: TypeAlias = Literal["budget", "converged", "exhausted"]
 Phase: TypeAlias = Literal["waiting", "starting", "searching", "confirming"]
 
 
@@ -18,16 +19,19 @@ class Entry:
     schedule: str
     artifact: Artifact
     knobs: Knobs = field(default_factory=dict)
+    build_seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """`binary` is the SHA-256 of its object code, if it compiled."""
+    """`binary` is the SHA-256 of its object code, if it compiled. `relative_time` is a multiple of the default's."""
 
     schedule: str
     knobs: Knobs
     outcome: Outcome
     binary: str | None
+    relative_time: float | None
+    duration_seconds: float
 
 
 @dataclass(slots=True)

@@ -1,21 +1,21 @@
 """Candidates on their way from the search to their trials."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Final, Protocol, TypeAlias
 
 from loopwright_compiler import Problem
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.cuda.target import AnyTarget
+from loopwright_tuner.experience import Experience
+from loopwright_tuner.settings import Settings
 from loopwright_workers.outcomes import Failure
 from loopwright_workers.trials.builders import Builders
 from loopwright_workers.tuning.report import Knobs
 
 if TYPE_CHECKING:
     from loopwright_tuner.search import Candidate
-
-History: TypeAlias = Sequence[tuple[dict[str, int | str], float | None]]
 
 _FIRST_BUILD_SECONDS: Final = 30.0
 _LEAST_BUILD_SECONDS: Final = 5.0
@@ -26,16 +26,16 @@ _BUILD_RATIO: Final = 8
 class Search(Protocol):
     def propose(self) -> "Candidate | None": ...
 
-    def tell(self, candidate: "Candidate", seconds: float | None) -> None: ...
+    def tell(self, candidate: "Candidate", cost: float | None) -> None: ...
 
 
-StartSearch: TypeAlias = Callable[[Problem, AnyTarget, int, History], Search]
+StartSearch: TypeAlias = Callable[[Problem, AnyTarget, Settings, Experience], Search]
 
 
-def start_search(problem: Problem, target: AnyTarget, seed: int, history: History) -> Search:
+def start_search(problem: Problem, target: AnyTarget, settings: Settings, experience: Experience) -> Search:
     from loopwright_tuner import search  # Optuna is slow to import, and the first kernel does not need it.
 
-    return search.Search(problem, target, seed=seed, history=history)
+    return search.Search(problem, target, settings, experience)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +43,7 @@ class Built:
     schedule: str
     knobs: Knobs
     result: Artifact | Failure
+    seconds: float
 
 
 class Supply:
@@ -111,4 +112,5 @@ class Supply:
             if self._limit_seconds is None and isinstance(build.result, Artifact):
                 self._limit_seconds = max(_LEAST_BUILD_SECONDS, _BUILD_RATIO * build.seconds)
             proposals = self._waiting[build.schedule]
-            self._ready.append(Built(build.schedule, proposals[0].knobs if proposals else {}, build.result))
+            knobs = proposals[0].knobs if proposals else {}
+            self._ready.append(Built(build.schedule, knobs, build.result, build.seconds))
