@@ -93,11 +93,13 @@ def test_work_runs_only_when_something_waits_for_it(cuda, counter, increment, mo
     assert cuda.download(counter, ZERO) == 2
 
 
-def test_event_times_follow_the_work(cuda, increment, mock_gpu):
+def test_event_times_follow_the_work(cuda, counter, mock_gpu):
+    kernel = cuda.kernel(kernel_text(""))
+
     def milliseconds(blocks):
         start, end, elapsed = cuda.new("EventCreate", 0), cuda.new("EventCreate", 0), c_float()
         cuda.EventRecord(start, None)
-        increment(grid=(blocks, 1, 1))
+        cuda.launch(kernel, counter, counter, grid=(blocks, 1, 1))
         cuda.EventRecord(end, None)
         with refused("NOT_READY"):
             cuda.EventElapsedTime(byref(elapsed), start, end)
@@ -124,6 +126,13 @@ def test_a_use_after_free_faults_and_the_error_sticks(cuda, counter, increment, 
     for call in (cuda.CtxSynchronize, increment, lambda: cuda.upload(ZERO)):
         with refused("ILLEGAL_ADDRESS"):
             call()
+
+
+def test_blocks_that_share_a_global_word_race(cuda, increment, mock_gpu):
+    increment(grid=(2, 1, 1))
+    with refused("LAUNCH_FAILED"):
+        cuda.CtxSynchronize()
+    assert "another block wrote" in mock_gpu.complaint
 
 
 def test_an_unloaded_library_cannot_run(cuda, counter, mock_gpu):

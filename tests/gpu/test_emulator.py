@@ -171,6 +171,8 @@ def test_shared_memory_starts_as_nan(cuda, mock_gpu):
         (f"{WRITE_MINE} bar.sync 0; {READ_MIRROR} {WRITE_MINE}", "LAUNCH_FAILED", "a race"),
         (f"{COPY_MINE} cp.async.wait_group 1; {READ_MINE}", "LAUNCH_FAILED", "nothing has waited"),
         (f"{COPY_MINE} bar.sync 0; cp.async.wait_group 0; {READ_MIRROR}", "LAUNCH_FAILED", "shared byte"),
+        ("ld.param.u64 %d1, [second]; st.global.b32 [%d1], %thread;", "LAUNCH_FAILED", "a race on global byte 0"),
+        ("st.global.b32 [%out], 1; ld.global.nc.b32 %r1, [%out];", "LAUNCH_FAILED", "non-coherent"),
         ("frobnicate.b32 %r1;", "INVALID_PTX", "line 15 of the PTX: the emulator does not know this instruction"),
         ("add.rz.f32 %r1, %r1, %r1;", "INVALID_PTX", "does not know .rz"),
         ("bra nowhere;", "INVALID_PTX", "unknown name nowhere"),

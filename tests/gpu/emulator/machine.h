@@ -85,13 +85,13 @@ struct Opcodes {
     Opcodes(Family family, std::initializer_list<std::pair<const char *, Decoder>> decoders);
 };
 
-// Who touched a byte of shared memory, and how many barriers they had passed.
+// Who touched a byte, and when. A launch's phases count up from 1, at each barrier and each new block.
 struct Touch {
     uint32_t phase = 0;
     uint16_t warp_phase = 0, thread = 0;
 };
 
-struct SharedByte {
+struct History {
     Touch write, first_read, last_read;
     uint32_t awaited_since = 0;  // The phase in which a copy to here began, until its thread waits for it.
 };
@@ -101,7 +101,9 @@ struct Block {
     const Launch &launch;
     const std::vector<Span> &global;
     std::vector<uint8_t> shared;
-    std::vector<SharedByte> history;
+    std::vector<History> history;
+    // For each global allocation, from the launch's first write to it. These come from calloc, whose pages are lazy.
+    std::vector<std::shared_ptr<History[]>> global_history;
     uint32_t phase = 0, first_phase = 0;
     uint64_t executed = 0;
 };

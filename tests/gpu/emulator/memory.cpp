@@ -5,39 +5,44 @@
 
 namespace ptx {
 
-enum Access { READ, WRITE, ATOMIC };
+enum Access { READ, READ_CONSTANT, WRITE, ATOMIC };
 
 static const char *const SPACE_NAMES[] = {"global", "shared", "local", "constant", "parameter", "unknown"};
 
 [[noreturn]] static void bad_access(Thread &thread, Fault::Cause cause, const char *why, Space space, uint64_t address,
                                     unsigned size, Access access) {
     char text[160];
-    snprintf(text, sizeof text, "a %s of %u bytes at %s address %#lx %s", access == READ ? "read" : "write", size,
+    snprintf(text, sizeof text, "a %s of %u bytes at %s address %#lx %s", access < WRITE ? "read" : "write", size,
              SPACE_NAMES[space], address, why);
     thread.fault(cause, text);
 }
 
-static bool comes_before(const Touch &touch, const Thread &thread) {
-    return touch.phase != thread.block->phase || touch.thread == thread.number ||
+static bool comes_before(const Touch &touch, const Thread &thread, Space space) {
+    const Block &block = *thread.block;
+    if (touch.phase < block.first_phase) return space == SHARED || !touch.phase;
+    return touch.phase != block.phase || touch.thread == thread.number ||
            (touch.thread / WARP == thread.number / WARP && touch.warp_phase != thread.warp_phase);
 }
 
-static void check_for_races(Thread &thread, uint32_t offset, unsigned size, Access access) {
+static void check_for_races(Thread &thread, Space space, History *history, uint64_t offset, unsigned size, Access access) {
     Block &block = *thread.block;
     Touch touch{block.phase, thread.warp_phase, thread.number};
-    for (uint32_t at = offset; at < offset + size; at++) {
-        SharedByte &byte = block.history[at];
+    for (uint64_t at = offset; at < offset + size; at++) {
+        History &byte = history[at];
         auto check = [&](const Touch &earlier, const char *verb) {
-            if (comes_before(earlier, thread)) return;
-            thread.fault(Fault::LAUNCH_FAILED, "a race on shared byte " + std::to_string(at) + ", which thread " +
-                                                   std::to_string(earlier.thread) + verb + " with no barrier between");
+            if (comes_before(earlier, thread, space)) return;
+            std::string other = earlier.phase < block.first_phase ? "another block" : "thread " + std::to_string(earlier.thread);
+            thread.fault(Fault::LAUNCH_FAILED, std::string("a race on ") + SPACE_NAMES[space] + " byte " + std::to_string(at) +
+                                                   ", which " + other + verb + " with no barrier between");
         };
         if (byte.awaited_since >= block.first_phase)
             thread.fault(Fault::LAUNCH_FAILED, "nothing has waited for the cp.async to shared byte " + std::to_string(at));
+        if (access == READ_CONSTANT && byte.write.phase)
+            thread.fault(Fault::LAUNCH_FAILED, "the non-coherent cache may not have what this kernel wrote");
         check(byte.write, " wrote");
-        if (access == READ) {
-            if (byte.first_read.phase != block.phase) byte.first_read = touch;
-            byte.last_read = touch;
+        if (access < WRITE) {
+            if (comes_before(byte.first_read, thread, space)) byte.first_read = touch;
+            else byte.last_read = touch;
             continue;
         }
         check(byte.first_read, " read");
@@ -46,23 +51,17 @@ static void check_for_races(Thread &thread, uint32_t offset, unsigned size, Acce
     }
 }
 
-static Span span_of(Thread &thread, Space space, uint64_t address) {
-    auto whole = [](const std::vector<uint8_t> &bytes) { return Span{FIRST_ADDRESS, bytes.size(), const_cast<uint8_t *>(bytes.data())}; };
-    Block &block = *thread.block;
-    switch (space) {
-    case SHARED: return whole(block.shared);
-    case LOCAL: return whole(thread.local);
-    case CONSTANT: return whole(block.code.constants);
-    case PARAMETER: return whole(block.launch.parameters);
-    case GENERIC: return {};
-    default:
-        auto after = std::partition_point(block.global.begin(), block.global.end(), [&](const Span &span) { return span.address <= address; });
-        return after == block.global.begin() ? Span{} : after[-1];
-    }
+static Span span_of(Thread &thread, Space space) {
+    const Block &block = *thread.block;
+    const std::vector<uint8_t> *spaces[] = {nullptr, &block.shared, &thread.local, &block.code.constants, &block.launch.parameters, nullptr};
+    if (!spaces[space]) return {};
+    return {FIRST_ADDRESS, spaces[space]->size(), const_cast<uint8_t *>(spaces[space]->data())};
 }
 
-// The bytes that the address in slots `operand` and `operand + 1` names.
-static uint8_t *reach(Thread &thread, Space space, unsigned operand, unsigned size, unsigned alignment, Access access) {
+// The bytes that the address in slots `operand` and `operand + 1` names. A store also says what it will put there.
+static uint8_t *reach(Thread &thread, Space space, unsigned operand, unsigned size, unsigned alignment, Access access,
+                      const uint8_t *stored = nullptr) {
+    Block &block = *thread.block;
     uint64_t address = thread[operand] + thread[operand + 1];
     if (space == GENERIC) {
         space = std::min(Space(address >> SPACE_SHIFT), GENERIC);
@@ -70,12 +69,20 @@ static uint8_t *reach(Thread &thread, Space space, unsigned operand, unsigned si
     } else if (space != GLOBAL) {
         address = uint32_t(address);  // Their pointers may be in 32-bit registers.
     }
-    Span span = span_of(thread, space, address);
+    auto starts_before = [&](const Span &span) { return span.address <= address; };
+    size_t below = space == GLOBAL ? std::partition_point(block.global.begin(), block.global.end(), starts_before) - block.global.begin() : 0;
+    Span span = below ? block.global[below - 1] : span_of(thread, space);
     uint64_t offset = address - span.address;
     if (address & (alignment - 1)) bad_access(thread, Fault::MISALIGNED_ADDRESS, "is misaligned", space, address, size, access);
-    if (offset > span.size || span.size - offset < size || (access != READ && space >= CONSTANT))
+    if (offset > span.size || span.size - offset < size || (access >= WRITE && space >= CONSTANT))
         bad_access(thread, Fault::ILLEGAL_ADDRESS, "is out of bounds", space, address, size, access);
-    if (space == SHARED) check_for_races(thread, offset, size, access);
+    if (space == SHARED) check_for_races(thread, SHARED, block.history.data(), offset, size, access);
+    // Many threads may raise one flag: a store that changes nothing is no race.
+    if (space == GLOBAL && !(stored && !memcmp(stored, span.bytes + offset, size))) {
+        std::shared_ptr<History[]> &history = block.global_history[below - 1];
+        if (!history && access == WRITE) history.reset(static_cast<History *>(calloc(span.size, sizeof(History))), free);
+        if (history) check_for_races(thread, GLOBAL, history.get(), offset, size, access);
+    }
     return span.bytes + offset;
 }
 
@@ -85,7 +92,7 @@ static Space take_space(Statement &s) {
 }
 
 static void take_hints(Statement &s) {
-    while (s.take_one_of({"nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "volatile", "relaxed", "cta", "gpu", "sys",
+    while (s.take_one_of({"ca", "cg", "cs", "lu", "cv", "wb", "wt", "volatile", "relaxed", "cta", "gpu", "sys",
                           "L1::no_allocate", "L1::evict_first", "L1::evict_last", "L2::64B", "L2::128B", "L2::256B"}) >= 0) {}
 }
 
@@ -98,9 +105,10 @@ static Execute transfer(Statement &s, Execute action) {
     return s.with(s.mode + 2, action);
 }
 
+template <Access ACCESS>
 static void load(Thread &t) {
     unsigned count = t.now->mode, size = t.now->type.bytes();
-    const uint8_t *bytes = reach(t, t.now->space, count, count * size, count * size, READ);
+    const uint8_t *bytes = reach(t, t.now->space, count, count * size, count * size, ACCESS);
     for (unsigned element = 0; element < count; element++) {
         uint64_t value = 0;
         memcpy(&value, bytes + element * size, size);
@@ -110,8 +118,9 @@ static void load(Thread &t) {
 
 static void store(Thread &t) {
     unsigned count = t.now->mode, size = t.now->type.bytes();
-    uint8_t *bytes = reach(t, t.now->space, 0, count * size, count * size, WRITE);
-    for (unsigned element = 0; element < count; element++) memcpy(bytes + element * size, &t[2 + element], size);
+    uint8_t stored[64];
+    for (unsigned element = 0; element < count; element++) memcpy(stored + element * size, &t[2 + element], size);
+    memcpy(reach(t, t.now->space, 0, count * size, count * size, WRITE, stored), stored, count * size);
 }
 
 template <unsigned RESULTS>
@@ -160,7 +169,7 @@ static void await_copies(Thread &t, uint32_t groups_to_leave) {
     auto copy = t.copies.begin();
     for (; copy != t.copies.end() && copy->group + groups_to_leave < t.committed_groups; copy++) {
         for (uint32_t at = copy->offset; at < copy->offset + copy->size; at++) block.history[at].awaited_since = 0;
-        check_for_races(t, copy->offset, copy->size, WRITE);
+        check_for_races(t, SHARED, block.history.data(), copy->offset, copy->size, WRITE);
         memcpy(&block.shared[copy->offset], copy->bytes, copy->size);
     }
     t.copies.erase(t.copies.begin(), copy);
@@ -182,7 +191,7 @@ static Execute asynchronous_copy(Statement &s) {
 }
 
 static Opcodes memory_opcodes(Opcodes::ANY, {
-    {"ld", [](Statement &s) { return transfer(s, load); }},
+    {"ld", [](Statement &s) { return transfer(s, s.take("nc") ? load<READ_CONSTANT> : load<READ>); }},
     {"st", [](Statement &s) { return transfer(s, store); }},
     {"atom", atomic<1>},
     {"red", atomic<0>},

@@ -144,7 +144,8 @@ static void set_position(uint64_t *registers, Slot position, Slot size, uint64_t
 uint64_t run(const Kernel &kernel, const Launch &launch, const std::vector<Span> &memory) {
     const Code &code = *kernel.code;
     size_t shared_bytes = kernel.static_shared_bytes + launch.dynamic_shared_bytes, slots = code.registers.size();
-    Block block{code, launch, memory, std::vector<uint8_t>(shared_bytes), std::vector<SharedByte>(shared_bytes)};
+    Block block{code, launch, memory, std::vector<uint8_t>(shared_bytes), std::vector<History>(shared_bytes)};
+    block.global_history.resize(memory.size());
     std::vector<Thread> threads(launch.block[0] * launch.block[1] * launch.block[2]);
     std::vector<uint64_t> registers(threads.size() * slots), initial = code.registers;
     try {
