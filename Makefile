@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 # An editable install compiles no bytecode, and under PYTHONDONTWRITEBYTECODE each trial process would do it afresh.
 BYTE_COMPILE := $(BIN)/python -m compileall -q $(wildcard */loopwright*/)
 
-.PHONY: demo test test-gpu fuzz bench lint format clean
+.PHONY: demo test test-gpu fuzz bench bench-gpu lint format clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -37,7 +37,10 @@ fuzz: $(VENV)/installed-dev
 
 # Tunes the suite and races it against PyTorch, ONNX Runtime and NumPy: make bench BENCH="--budget 10 softmax"
 bench: $(VENV)/installed-bench
-	$(BIN)/python benchmarks/race.py $(BENCH)
+	$(BIN)/python -m benchmarks.race $(or $(BENCH),--chart docs/performance.svg)
+
+bench-gpu: $(VENV)/installed-bench $(VENV)/installed-cuda
+	$(BIN)/python -m benchmarks.race --target cuda $(BENCH)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
