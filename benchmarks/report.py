@@ -81,7 +81,8 @@ def _speeds(name: str, row: Row, target: str) -> dict[str, str]:
 
 
 def _tuning(name: str, row: Row) -> dict[str, str]:
-    cells = {"Case": f"`{name}`", "Default's share": _figure(row.share("default"))}
+    is_default = row.tuning is None and row.ours["default"] == row.ours["final"]
+    cells = {"Case": f"`{name}`", "Default's share": "" if is_default else _figure(row.share("default"))}
     cells["Its build, s"] = _figure(row.build_seconds)
     if row.tuning:
         cells[f"Share after {EARLY_SECONDS} s"] = _figure(row.share("early"))
