@@ -1,5 +1,7 @@
 """Rewrites that hold under the facts of one place."""
 
+from math import gcd
+
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Op, Sum, Var
 from loopwright_compiler.ir.facts import Facts
@@ -70,6 +72,10 @@ def _operation(expr: Op, facts: Facts) -> Expr:
             quotient = _quotient(dividend, divisor, facts)
             if quotient is not None:
                 return quotient if name == "floordiv" else dividend - quotient * divisor
+            if isinstance(divisor, Const) and (digits := _digits(dividend, divisor.value, facts)):
+                high, base, low = digits
+                coarse = simplify(build.apply(name, high, divisor.value // base), facts)
+                return coarse if name == "floordiv" else coarse * base + low
     return expr
 
 
@@ -81,6 +87,19 @@ def _extreme(name: str, operands: tuple[Expr, ...], facts: Facts) -> Expr:
         if any(facts.at_most(*((other, operand) if name == "min" else (operand, other))) for other in others):
             kept = others
     return pinned(build.apply(name, *kept), facts)
+
+
+def _digits(dividend: Expr, divisor: int, facts: Facts) -> tuple[Expr, int, Expr] | None:
+    """`dividend` as `high * base + low`, where `base` divides `divisor` and `low` is in `range(base)`.
+
+    This is what keeps a vector's lanes together in a fused loop: `(4 * t + lane) % 8` is `4 * (t % 2) + lane`.
+    """
+    bases = {gcd(coefficient, divisor) for _, coefficient in build.linear_parts(dividend)[0]} - {1, divisor}
+    for base in sorted(bases, reverse=True):
+        high, low = build.split_multiples(dividend, base)
+        if facts.lower(low) >= 0 and facts.upper(low) < base:
+            return high, base, low
+    return None
 
 
 def _quotient(dividend: Expr, divisor: Expr, facts: Facts) -> Expr | None:

@@ -24,9 +24,13 @@ class Write:
 
 @dataclass(frozen=True, slots=True)
 class Store:
-    """Evaluates every value, then writes them all."""
+    """Evaluates every value, then writes them all.
+
+    One that `is_speculative` may read elements that hold no value, and then what it writes holds none either.
+    """
 
     writes: tuple[Write, ...]
+    is_speculative: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -251,7 +255,8 @@ def map_expressions(statement: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
     """The statement with its own expressions changed, and its children as they are."""
     match statement:
         case Store(writes):
-            return Store(tuple([Write(w.buffer, tuple(map(change, w.indices)), change(w.value)) for w in writes]))
+            changed = [Write(w.buffer, tuple(map(change, w.indices)), change(w.value)) for w in writes]
+            return Store(tuple(changed), statement.is_speculative)
         case If(condition):
             return replace(statement, condition=change(condition))
         case For(_, start, stop):

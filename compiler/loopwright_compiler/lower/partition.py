@@ -3,26 +3,31 @@
 A *wish* is an inequality that would make a body simpler. It moves out through vector lanes, unrolled loops and short
 reduction loops, by holding for all their steps, to the first loop that decides it. Wishes only choose where to branch:
 every copy is the same code, simplified with what its branch knows, so a poor wish cannot make a wrong program.
+
+Where a block's threads meet, a copy for some would part them from the others. There each *stretch* between two meetings
+is copied by itself, so that the barriers stay outside every branch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Final
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bounds import Iterations
-from loopwright_compiler.ir.expr import FALSE, TRUE, Const, Expr, Op, Var
+from loopwright_compiler.ir.expr import FALSE, TRUE, ZERO, Buffer, Const, Expr, Op, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.interval import Interval, solve
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import (
-    Allocate,
+    THREAD_INDICES,
     AllReduce,
+    Block,
     For,
     If,
     Lanes,
     Launch,
     Let,
+    Produce,
     Stmt,
     Store,
     block,
@@ -36,9 +41,12 @@ from loopwright_compiler.ir.stmt import (
 )
 from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.language.tree import INDEX
-from loopwright_compiler.lower.tidy import facts_inside, tidy
+from loopwright_compiler.lower.barriers import holds_meeting, shared_buffers
+from loopwright_compiler.lower.tidy import facts_inside, map_inside, tidy
 
 _SHORT_REDUCTION: Final = 7
+_SHORT_IN_STRETCH: Final = 64
+_LIGHT_VECTOR: Final = 24
 _ALLOWANCE: Final = 9000
 """Roughly the number of operations that one loop's copies may come to. Each border gets a third of its parent's."""
 
@@ -54,18 +62,13 @@ def partition(root: Stmt, facts: Facts) -> Stmt:
 
 
 def _partition(statement: Stmt, facts: Facts, allowance: int) -> Stmt:
-    if isinstance(statement, Lanes | Launch):
-        # In a launch, a copy for some threads would part them from the others.
-        return (
-            statement
-            if isinstance(statement, Lanes) or _threads_meet(statement)
-            else _inside(statement, facts, allowance)
-        )
-    if isinstance(statement, If):
-        then = _partition(statement.then, facts.assume(statement.condition), allowance)
-        return when(
-            statement.condition, then, _partition(statement.otherwise, facts.assume(~statement.condition), allowance)
-        )
+    if isinstance(statement, Lanes):
+        return statement
+    if isinstance(statement, Launch):
+        shared = shared_buffers(statement)
+        if _threads_meet(statement, shared):
+            return _whole_vectors(_stretches(statement, facts, shared), facts)
+        return _whole_vectors(_inside(statement, facts, allowance), facts)
     if isinstance(statement, Let) or (isinstance(statement, For) and statement.kind != "unrolled"):
         inner = facts_inside(statement, facts)
         if (tests := _tests(statement, inner)) and 2 * weight(statement.body, inner) <= allowance:
@@ -74,14 +77,30 @@ def _partition(statement: Stmt, facts: Facts, allowance: int) -> Stmt:
 
 
 def _inside(statement: Stmt, facts: Facts, allowance: int) -> Stmt:
-    inner = facts_inside(statement, facts)
-    return map_children(statement, lambda child: _partition(child, inner, allowance))
+    return map_inside(statement, facts, lambda child, inner: _partition(child, inner, allowance))
 
 
-def _threads_meet(launch: Launch) -> bool:
-    return any(
-        isinstance(s, AllReduce) or (isinstance(s, Allocate) and s.scope == "shared") for s in statements(launch)
-    )
+def _threads_meet(root: Stmt, shared: frozenset[Buffer]) -> bool:
+    return holds_meeting(root, shared) or any(isinstance(inner, AllReduce) for inner in statements(root))
+
+
+def _stretches(statement: Stmt, facts: Facts, shared: frozenset[Buffer]) -> Stmt:
+    if isinstance(statement, Block | If | Produce) or _threads_meet(statement, shared):
+        return map_inside(statement, facts, lambda child, inner: _stretches(child, inner, shared))
+    test = _agreeable([wish.condition for wish in _wishes(statement, facts, None, in_stretch=True)], facts)
+    if not test or 2 * weight(statement, facts) > _ALLOWANCE:
+        return _partition(statement, facts, _ALLOWANCE)
+    return _branches(statement, [build.all_of(test)], facts, _ALLOWANCE)
+
+
+def _whole_vectors(statement: Stmt, facts: Facts) -> Stmt:
+    """A GPU has no masked loads, so even at a border each vector that is whole gets a copy of its own."""
+    if not isinstance(statement, Lanes):
+        return map_inside(statement, facts, _whole_vectors)
+    test = build.all_of(_agreeable([wish.condition for wish in _wishes(statement, facts, None)], facts))
+    if test is TRUE or weight(statement, facts) > _LIGHT_VECTOR:
+        return statement
+    return when(test, tidy(statement, facts.assume(test)), tidy(statement, facts.assume(~test)))
 
 
 def _branches(body: Stmt, tests: list[Expr], facts: Facts, allowance: int) -> Stmt:
@@ -99,23 +118,29 @@ def _tests(host: For | Let, facts: Facts) -> list[Expr]:
     wishes = [w.condition for w in _wishes(host.body, facts, variable) if w.fills_tile or not only_tiles]
     tests: list[Expr] = []
     for side in (0, 1):
-        kept: list[Expr] = []
-        # Each wish is tried against those kept so far, so that the steady state never comes out empty.
-        for wish in [wish for wish in dict.fromkeys(wishes) if solve(wish, variable)[side] is not None]:
-            if not isinstance(simplify(wish, facts.assume(*tests, *kept)), Const):
-                kept = [*[old for old in kept if simplify(old, facts.assume(wish)) is not TRUE], wish]
+        kept = _agreeable([wish for wish in wishes if solve(wish, variable)[side] is not None], facts, tests)
         tests += [build.all_of(kept)] if kept else []
     return tests
+
+
+def _agreeable(wishes: list[Expr], facts: Facts, granted: Sequence[Expr] = ()) -> list[Expr]:
+    """Each wish is tried against those kept so far, so that the steady state never comes out empty."""
+    kept: list[Expr] = []
+    for wish in dict.fromkeys(wishes):
+        if not isinstance(simplify(wish, facts.assume(*granted, *kept)), Const):
+            kept = [*[old for old in kept if simplify(old, facts.assume(wish)) is not TRUE], wish]
+    return kept
 
 
 def _is_short_reduction(loop: For, facts: Facts) -> bool:
     return loop.reduces and facts.upper(loop.stop) - facts.lower(loop.start) <= _SHORT_REDUCTION
 
 
-def _wishes(statement: Stmt, facts: Facts, innermost: Var) -> list[_Wish]:
+def _wishes(statement: Stmt, facts: Facts, innermost: Var | None, *, in_stretch: bool = False) -> list[_Wish]:
+    """In a stretch, wishes move out through all short loops too, and through the threads that share its work."""
     inner = facts_inside(statement, facts)
     innermost = statement.variable if isinstance(statement, For | Lanes) else innermost
-    wishes = [wish for child in children(statement) for wish in _wishes(child, inner, innermost)]
+    wishes = [wish for child in children(statement) for wish in _wishes(child, inner, innermost, in_stretch=in_stretch)]
     match statement:
         case Store():
             in_scope = frozenset[Var]().union(*[expr.variables for expr in expressions(statement)])
@@ -127,6 +152,12 @@ def _wishes(statement: Stmt, facts: Facts, innermost: Var) -> list[_Wish]:
             longest = _most_steps(statement, facts)
             span = Interval.of_extent(Const(longest))
             return _throughout(wishes, variable, span, facts) + _split([stop >= longest], fills_tile=True)
+        case For(variable, start, stop) if in_stretch and start is ZERO and facts.upper(stop) <= _SHORT_IN_STRETCH:
+            longest = int(facts.upper(stop))
+            whole = _throughout(wishes, variable, Interval.of_extent(Const(longest)), facts)
+            return whole + _split([stop >= longest], fills_tile=True)
+        case Let(variable, value, stop) if in_stretch and not value.variables.isdisjoint(THREAD_INDICES):
+            return _throughout(wishes, variable, Interval.of_extent(stop), facts)
         case For(variable, start, stop) if _is_short_reduction(statement, facts):
             return _throughout(wishes, variable, Interval(start, stop - 1), facts)
         case For(variable) | Let(variable):
@@ -155,7 +186,7 @@ def _throughout(wishes: list[_Wish], variable: Var, span: Interval, facts: Facts
     return kept
 
 
-def _border_conditions(exprs: tuple[Expr, ...], innermost: Var) -> Iterator[Expr]:
+def _border_conditions(exprs: tuple[Expr, ...], innermost: Var | None) -> Iterator[Expr]:
     for node in nodes(exprs):
         match node:
             case Op("select", (condition, then, otherwise)):

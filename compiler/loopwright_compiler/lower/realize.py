@@ -26,6 +26,7 @@ from loopwright_compiler.lower.interleave import interleave
 from loopwright_compiler.lower.limits import require_block_within_limits, require_memory_within_limits
 from loopwright_compiler.lower.loops import StageLoops
 from loopwright_compiler.lower.nest import Nest
+from loopwright_compiler.lower.overrun import overrun_tiles
 from loopwright_compiler.lower.pipelining import Pipelining
 from loopwright_compiler.lower.place import Place
 from loopwright_compiler.lower.program import Machine
@@ -54,6 +55,7 @@ class Realizer:
         self._extents: dict[Var, Expr] = {}
         """The extent of each hardware index, in the launch that is being built."""
         self._virtual: set[Var] = set()
+        self._spare: set[Var] = set()
         self._pipelined: dict[Var, list[Plan]] = {}
         facts = schedule.pipeline.facts
         root = Place(facts, facts, {name: plan.stage.domain for name, plan in sites.plans.items()})
@@ -67,13 +69,14 @@ class Realizer:
         self.prepare, self.run = [self._finished(locate_accesses(body, self._views)) for body in (prepare, run)]
 
     def _finished(self, statement: Stmt) -> Stmt:
-        """The steps that move whole statements of a launch. Each adds an axis to some buffers."""
+        """Applies to each launch what needs its accesses to be located."""
         if not isinstance(statement, Launch):
             return map_children(statement, self._finished) if self._threads.launches else statement
         shared = {name for name, plan in self._sites.plans.items() if self._threads.is_shared(plan)}
         launch = replace(statement, body=interleave(statement.body, self._virtual, shared))
         require_memory_within_limits(launch, self._sites.plans.values(), self._machine)
-        return Pipelining(self._pipelined, self._numbering, self._machine.has_asynchronous_copies).apply(launch)
+        pipelining = Pipelining(self._pipelined, self._numbering, self._machine.has_asynchronous_copies)
+        return overrun_tiles(pipelining.apply(launch), self._spare, self._pipeline.facts)
 
     def _at_root(self, roots: list[Plan], place: Place) -> Stmt:
         body: Stmt = NOTHING
@@ -198,6 +201,8 @@ class Realizer:
         computation = Computation(
             loops, Nest(loops, self), self._numbering, self._kept, max(meetings, default=0), writers
         )
-        reduction = plan.stage.reduction
-        body = Reducing(computation, reduction, place).statement(place) if reduction else computation.pointwise(place)
-        return when(is_needed, Produce(plan.name, body))
+        if plan.stage.reduction is None:
+            return when(is_needed, Produce(plan.name, computation.pointwise(place)))
+        reducing = Reducing(computation, plan.stage.reduction, place)
+        self._spare.update(reducing.spare_loops if in_launch else ())
+        return when(is_needed, Produce(plan.name, reducing.statement(place)))

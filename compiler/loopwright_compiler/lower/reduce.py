@@ -61,6 +61,15 @@ class Reducing:
         self._levels = first, self._start_of_inner_run(place)
         self._outer, self._middle, self._inner = loops[:first], loops[first : self._levels[1]], loops[self._levels[1] :]
 
+    @property
+    def spare_loops(self) -> list[Var]:
+        """The loops across accumulators that only the region cuts short, and that no merge runs through whole."""
+        if self._across or any(loop.reduces and loop.kind == "lanes" for loop in self._inner):
+            return []
+        counting = frozenset[Var]().union(*[guard.condition.variables for guard in self._term_guards])
+        spanned = [loop.variable for loop in self._inner if not loop.reduces and loop.kind in ("lanes", "unrolled")]
+        return [variable for variable in spanned if variable not in counting]
+
     def _start_of_inner_run(self, place: Place) -> int:
         loops = self._loops.loops
         start = len(loops) - (loops[-1].kind == "lanes" and bool(self._across))

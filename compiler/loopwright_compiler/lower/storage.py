@@ -117,7 +117,8 @@ def relocated(root: Stmt, located: Callable[[Buffer, Indices], Indices]) -> Stmt
     def visit(statement: Stmt) -> Stmt:
         statement = map_expressions(statement, rewrite)
         if isinstance(statement, Store):
-            return Store(tuple([Write(w.buffer, located(w.buffer, w.indices), w.value) for w in statement.writes]))
+            writes = [Write(w.buffer, located(w.buffer, w.indices), w.value) for w in statement.writes]
+            return replace(statement, writes=tuple(writes))
         if isinstance(statement, AllReduce):
             return replace(statement, indices=located(statement.buffers[0], statement.indices))
         return map_children(statement, visit)

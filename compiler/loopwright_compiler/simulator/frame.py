@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 import numpy as np
 from numpy import ndarray
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 Value: TypeAlias = Any
 """An array with an element for each lane, or a scalar that holds in all of them. A scalar index is a Python int."""
 
+STORING: Final = "the lane of a speculative store"
+
 
 class Memories(dict[Buffer, "Memory"]):
     def __missing__(self, buffer: Buffer) -> Memory:
@@ -30,7 +32,7 @@ class Frame(dict[Hashable, Value]):
     Control flow makes a new frame of the `chosen` lanes of its parent, which fetches each variable at its first use.
     """
 
-    __slots__ = ("chosen", "is_branch", "known", "memories", "parent", "size", "spare", "strays")
+    __slots__ = ("chosen", "is_branch", "known", "memories", "parent", "size", "spare", "strays", "tainted")
 
     def __init__(self, memories: Memories, size: int = 1, parent: Frame | None = None) -> None:
         self.memories, self.size, self.parent = memories, size, parent
@@ -42,6 +44,8 @@ class Frame(dict[Hashable, Value]):
         self.spare: Frame | None = None if parent is None else parent.spare
         """The lanes of the present vector that lie past its count."""
         self.strays: tuple[Stray, ...] = () if parent is None else parent.strays
+        self.tainted: Array | None = None if parent is None else parent.tainted
+        """In a speculative store, the lanes that have read what holds no value, by their number in STORING."""
 
     def __missing__(self, variable: Hashable) -> Value:
         if self.parent is None:

@@ -32,8 +32,8 @@ class _Description(Artifact):
 
 
 @deep_recursion()
-def lower_for_simulator(problem: Problem, schedule: str) -> Program:
-    return lower(apply_schedule(problem.pipeline, schedule), MACHINE)
+def lower_for_simulator(problem: Problem, schedule: str, machine: Machine = MACHINE) -> Program:
+    return lower(apply_schedule(problem.pipeline, schedule), machine)
 
 
 def simulate(problem: Problem, schedule: str, threads: int = 1) -> Kernel:

@@ -13,7 +13,7 @@ from numpy import ndarray
 from loopwright_compiler.ir.expr import Buffer
 from loopwright_compiler.ir.numeric import Array
 from loopwright_compiler.simulator.errors import SimulationError
-from loopwright_compiler.simulator.frame import Frame, Value
+from loopwright_compiler.simulator.frame import STORING, Frame, Value
 from loopwright_compiler.simulator.races import Race, Watch
 
 _UNSIGNED: Final = np.dtype(np.uint64)
@@ -54,7 +54,9 @@ class Memory:
         if self.written is not None:
             written = self.written[position]
             if np.count_nonzero(written) < len(written) if type(written) is ndarray else not written:
-                raise self._error(np.ravel(position)[np.argmin(written)], "is read before it is written")
+                if frame.tainted is None:
+                    raise self._error(np.ravel(position)[np.argmin(written)], "is read before it is written")
+                frame.tainted[frame[STORING][~frame.spread(written)]] = True
         return self.data[position]
 
     def store(self, frame: Frame, indices: Sequence[Value], value: Value) -> None:

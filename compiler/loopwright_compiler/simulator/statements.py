@@ -32,7 +32,7 @@ from loopwright_compiler.simulator import gpu
 from loopwright_compiler.simulator.errors import SimulationError
 from loopwright_compiler.simulator.expressions import evaluator
 from loopwright_compiler.simulator.footprint import allocation_chains, contested_buffers, written_buffers
-from loopwright_compiler.simulator.frame import Execute, Frame, Stray, Value
+from loopwright_compiler.simulator.frame import STORING, Execute, Frame, Stray, Value
 from loopwright_compiler.simulator.gpu import BATCH, BLOCK, THREAD, Batch
 from loopwright_compiler.simulator.memory import Memory, watching
 from loopwright_compiler.simulator.races import ERA, Watch
@@ -93,7 +93,20 @@ class Interpreter:
             for buffer, first, last in writes:
                 frame.memories[buffer].store(frame, values[first:last], values[last])
 
-        return run
+        if not store.is_speculative:
+            return run
+        places = [(write.buffer, self.evaluator(write.indices)) for write in store.writes]
+
+        def speculate(frame: Frame) -> None:
+            inner = Frame(frame.memories, frame.size, frame)
+            inner[STORING], inner.tainted = np.arange(frame.size), (tainted := np.zeros(frame.size, bool))
+            run(inner)
+            if tainted.any():
+                spoilt = frame.pick(tainted.nonzero()[0])
+                for buffer, place in places:
+                    frame.memories[buffer].spoil(spoilt, place(spoilt))
+
+        return speculate
 
     def _spoiler(self, store: Store) -> Execute:
         """Native code writes whole vectors of registers, whatever the count of lanes."""

@@ -6,7 +6,7 @@ import pytest
 
 from loopwright_compiler.ir import simplify as rules
 from loopwright_compiler.ir.simplify import proves, simplify
-from tests.compiler.ir.raw import Sampler, as_raw, built, expression, raw_value, returns_not_reached
+from tests.compiler.ir.raw import Sampler, as_raw, built, expression, parse, raw_value, returns_not_reached
 from tests.compiler.ir.spaces import given, random_space
 
 
@@ -16,6 +16,9 @@ def test_every_rule_fires_and_keeps_the_value():
     for number in range(120):
         space, sampler = random_space(pick), Sampler(pick, data=number % 4 == 0)
         sample = [*[sampler.index(2) for _ in range(8)], *[sampler.condition(2) for _ in range(4)]]
+        sample += [
+            parse(f"({pick.choice([2, 4, 6])} * x + z) {sign} {pick.choice([4, 8, 12])}") for sign in ("//", "%")
+        ]
         cases += [(space, raw, built(raw), facts) for facts in [space.facts()] for raw in sample]
     with returns_not_reached(rules) as missed:
         results = [(simplify(expr, facts), proves(facts, expr)) for *_, expr, facts in cases]
@@ -37,6 +40,8 @@ def test_every_rule_fires_and_keeps_the_value():
         (["x >= 2", "x <= 2"], "x + y", "y + 2"),
         (["y >= 0", "y < 4"], "(4 * x + y) // 4", "x"),
         (["y >= 0", "y < 4"], "(4 * x + y) % 4", "y"),
+        (["y >= 0", "y < 4"], "(4 * x + y) // 8", "x // 2"),
+        (["y >= 0", "y < 4"], "(4 * x + y) % 8", "4 * (x % 2) + y"),
         (["y >= -4", "y < 0"], "y % 4", "y + 4"),
         (["y >= 0", "y < d"], "(x * d + y) // d", "x"),
         (["y >= 0", "y < d"], "(x * d + y) % d", "y"),
@@ -61,6 +66,7 @@ def test_what_the_facts_allow_is_simplified(facts, written, simpler):
     [
         (["y >= 0", "y <= 4"], "(4 * x + y) // 4"),
         (["y >= 0", "y <= d"], "(x * d + y) % d"),
+        (["y >= 0", "y <= 4"], "(4 * x + y) % 8"),
         (["d >= 0"], "x * d // d"),
         (["x <= n"], "x < n"),
     ],
