@@ -128,8 +128,11 @@ class Unfolding:
     def _whole(self, split: Split, spans: Mapping[Var, Interval], facts: Facts) -> Interval:
         outer, inner = [spans.get(part) or Interval.of_extent(self.extents[part]) for part in split.products]
         step = self._strides[split]
-        last = build.minimum(outer.last * step + inner.last, self.extents[split.whole] - 1)
-        return Interval(outer.first * step + inner.first, simplify(last, facts))
+        first, last = outer.first * step + inner.first, outer.last * step + inner.last
+        if first is last and any(isinstance(other, Fuse) and other.fused is split.whole for other in self._relations):
+            # One step of a fused loop stays one point, even in an idle thread, so that each of its parts is one too.
+            return Interval(first, last)
+        return Interval(first, simplify(build.minimum(last, self.extents[split.whole] - 1), facts))
 
     def _parts(self, fuse: Fuse, span: Interval, facts: Facts) -> dict[Var, Interval]:
         spans: dict[Var, Interval] = {}
