@@ -1,5 +1,6 @@
 """The rules that change which stages there are, before any loop is arranged."""
 
+from collections.abc import Container
 from math import prod
 from typing import Final
 
@@ -13,11 +14,11 @@ _LARGEST_INLINED: Final = 400
 _TERMS_WORTH_A_THREAD: Final = 1 << 15
 
 
-def inline_cheap_stages(draft: Draft) -> None:
+def inline_cheap_stages(draft: Draft, to_store: float = _INSTRUCTIONS_TO_STORE, kept: Container[str] = ()) -> None:
     """A stage is inlined if computing it at each read costs less than storing it. Where that is close, it is a knob."""
     for name in reversed(Graph(draft.stages, draft.pipeline).profiles):
         stage = draft.stage(name)
-        if stage.results or stage.reduction:
+        if stage.results or stage.reduction or name in kept:
             continue
         profile = profile_of(stage, draft.pipeline)
         readers = [
@@ -26,7 +27,7 @@ def inline_cheap_stages(draft: Draft) -> None:
         reads = [(reader, access) for reader in readers for access in reader.accesses if access.buffer in stage.buffers]
         uses = sum(_evaluations(reader, access.variables) for reader, access in reads) / profile.points
         each = profile.work + len(profile.accesses)
-        inlined, stored = uses * max(each - 1, 0.1), each + _INSTRUCTIONS_TO_STORE
+        inlined, stored = uses * max(each - 1, 0.1), each + to_store
         if inlined > 8 * stored or len(reads) * each > _LARGEST_INLINED:
             continue
         options = [True] if uses <= 1 and len(reads) == 1 else [inlined <= stored, inlined > stored]
