@@ -25,13 +25,13 @@ def build(
     """Compile an operator. With no schedule it gets a fast default; the empty schedule gives plain loops.
 
     Sizes left out of `sizes` are settled at each call. `constant` names the inputs that `Kernel.bind` may repack.
+    The target "cuda" is this machine's GPU, and one such as "cuda:sm_90" needs none until the kernel is called.
     The target "sim" gives a slow kernel that checks every access, and runs GPU schedules too.
     """
     problem, destination = pose(source, sizes, constant), Destination.named(target, threads)
     if destination.is_simulator:
-        return simulate(problem, destination.schedule(problem, schedule), destination.cpu.threads)
-    cpu = destination.for_code()
-    return Kernel(compile_kernel(problem, destination.schedule(problem, schedule), cpu))
+        return simulate(problem, destination.schedule(problem, schedule), destination.target.threads)
+    return Kernel(compile_kernel(problem, destination.schedule(problem, schedule), destination.for_code()))
 
 
 def lower(

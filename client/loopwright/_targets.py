@@ -1,6 +1,5 @@
 """What each target's name stands for, and what can be done for it."""
 
-import re
 from dataclasses import dataclass
 from typing import Final, Self
 
@@ -10,58 +9,54 @@ from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.simulator import MACHINE as SIMULATOR
 from loopwright_runtime.cuda.target import AnyTarget
 from loopwright_runtime.errors import TargetError
-from loopwright_runtime.host import host_target, resolve_target, tuning_target
-from loopwright_runtime.target import INSTRUCTION_SETS, Target
+from loopwright_runtime.host import TARGET_NAMES, host_target, resolve_target, tuning_target
 from loopwright_tuner import default_schedule
 
-NO_GPU_BACK_END: Final = "this release has no GPU back end yet"
-
-_CPUS: Final = ("cpu", *INSTRUCTION_SETS)
-_GPU: Final = re.compile(r"cuda(:sm_[0-9]{2,3}a?)?")
-_GPU_VECTOR_BYTES: Final = 16
+_USUAL_GPU: Final = "cuda:sm_90"
 
 
 @dataclass(frozen=True, slots=True)
 class Destination:
-    """`machine` is what schedules are lowered for. `cpu` is the chip named, or else this one."""
+    """`machine` is what schedules are lowered for. For the simulator, `target` is this processor."""
 
     machine: Machine
-    cpu: Target
+    target: AnyTarget
+    missing: str | None = None
+    """Why `cuda` is not this machine's GPU. A given schedule can still be checked and printed, for a usual one."""
 
     @classmethod
     def named(cls, name: str, threads: int | None = None) -> Self:
-        if name in _CPUS:
-            cpu = resolve_target(name, threads)
-            return cls(machine_of(cpu), cpu)
         if name == SIMULATOR.name:
             return cls(SIMULATOR, host_target(threads))
-        if _GPU.fullmatch(str(name)):
-            return cls(Machine(name, _GPU_VECTOR_BYTES, has_gpu=True), host_target(threads))
-        raise TargetError(f"unknown target {name!r}; choose one of {', '.join(_CPUS)}, sim, cuda, cuda:sm_NN")
+        if name not in TARGET_NAMES:
+            raise TargetError(f"unknown target {name!r}; choose one of {', '.join(TARGET_NAMES)}, sim")
+        try:
+            target, missing = resolve_target(name, threads), None
+        except TargetError as error:
+            if name != "cuda":
+                raise
+            target, missing = resolve_target(_USUAL_GPU, threads), str(error)
+        return cls(machine_of(target), target, missing)
 
     @property
     def is_simulator(self) -> bool:
         return self.machine is SIMULATOR
 
     def schedule(self, problem: Problem, given: str | None) -> str:
-        if given is not None:
-            return given
-        if self.machine.has_gpu and not self.is_simulator:
-            raise TargetError(f"{self.machine.name} has no default schedule, since {NO_GPU_BACK_END}; give a schedule")
-        return default_schedule(problem, self.cpu)
+        return default_schedule(problem, self._known_target()) if given is None else given
 
-    def for_code(self) -> Target:
+    def for_code(self) -> AnyTarget:
         if self.is_simulator:
             raise TargetError(
                 'the target "sim" interprets a schedule, and makes no machine code; use the target "cpu", or run the'
                 ' schedule with lw.build(..., target="sim")'
             )
-        if self.machine.has_gpu:
-            raise TargetError(
-                f"code for {self.machine.name} is not supported, since {NO_GPU_BACK_END}; a GPU schedule can be printed"
-                ' with lower, and run with lw.build(..., target="sim")'
-            )
-        return self.cpu
+        return self._known_target()
+
+    def _known_target(self) -> AnyTarget:
+        if self.missing:
+            raise TargetError(f"{self.missing}; to build for another machine's GPU, name it, as in {_USUAL_GPU}")
+        return self.target
 
 
 def target_to_tune(name: str, threads: int | None, device: int | None) -> AnyTarget:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from typer.testing import CliRunner
 
 import loopwright as lw
 from loopwright._cli import app
+from loopwright_runtime.artifact import Artifact
 from tests.client.support import MATMUL, ROOT, assert_multiplies, code_blocks, run_script
 
 ON_GPU = (ROOT / "examples" / "matmul.cuda.schedule").read_text()
@@ -52,7 +54,7 @@ def test_the_simulator_raises_an_exported_error():
     assert isinstance(caught.value, lw.Error)
 
 
-@pytest.mark.parametrize("target", ["sim", "cuda", "cuda:sm_90"])
+@pytest.mark.parametrize("target", ["sim", "cuda:sm_90"])
 def test_gpu_schedules_are_lowered_without_a_gpu(target):
     assert "blocks of (16, 16, 1) threads" in lw.lower(MATMUL, ON_GPU, target=target)
 
@@ -60,15 +62,37 @@ def test_gpu_schedules_are_lowered_without_a_gpu(target):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: lw.build(MATMUL, ON_GPU, target="cuda:sm_90"), "no GPU back end yet"),
-        (lambda: lw.lower(MATMUL, target="cuda"), "no default schedule"),
-        (lambda: lw.lower(MATMUL, ON_GPU, target="cuda:h100"), "unknown target.*cuda:sm_NN"),
+        (lambda: lw.build(MATMUL, ON_GPU, target="cuda:sm_90", threads=4), "does not apply"),
+        (lambda: lw.lower(MATMUL, ON_GPU, target="cuda:h100"), "unknown target.*cuda:sm_90.*sim"),
         (lambda: lw.tune(MATMUL, {"M": 1, "N": 1, "K": 1}, target="sim"), "cannot be tuned"),
     ],
 )
 def test_what_a_target_cannot_do(call, message):
     with pytest.raises(lw.TargetError, match=message):
         call()
+
+
+def test_the_commands_work_on_a_machine_with_no_gpu(tmp_path):
+    (tmp_path / "libcuda.so.1").touch()  # It hides any real driver.
+    script = """
+        from typer.testing import CliRunner
+        from loopwright._cli import app
+
+        for line, code, wanted in [
+            ("check --target cuda --schedule matmul.cuda.schedule", 0, "Stages"),
+            ("lower --target cuda --schedule matmul.cuda.schedule", 0, "blocks of (16, 16, 1) threads"),
+            ("lower --target cuda", 2, "no NVIDIA driver is installed"),
+            ("build --target cuda --schedule matmul.cuda.schedule", 2, "name it, as in cuda:sm_90"),
+            ("lower --target cuda:sm_86 --size M=8 N=8 K=8 --ptx", 0, ".target sm_86"),
+            ("lower --target cuda:sm_86 --size M=8 N=8 K=8 --llvm", 0, "ptx_kernel"),
+            ("build --target cuda:sm_90 --size M=8 N=8 K=8", 0, "Saved matmul.lwk"),
+        ]:
+            command, *flags = line.split()
+            result = CliRunner().invoke(app, [command, "matmul.op", *flags])
+            assert result.exit_code == code and wanted in result.output, (line, result.output)
+    """
+    run_script(script, env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)})
+    assert ".target sm_90" in Artifact.load("matmul.lwk").ptx
 
 
 def test_check_lists_stages_and_loops():
@@ -128,11 +152,10 @@ def test_build_saves_a_kernel():
         ("lower matmul.op --schedule long.schedule", "long.schedule:", "limit"),
         ("lower matmul.op --schedule absent", "loopwright:", "cannot read absent"),
         ("lower matmul.op --llvm --asm", "loopwright:", "choose one"),
-        ("lower matmul.op --ptx --target cuda", "loopwright:", "no GPU back end yet"),
+        ("lower matmul.op --ptx", "loopwright:", "--ptx is for GPUs"),
         ("lower matmul.op --asm --target sim", "loopwright:", "no machine code"),
         ("build matmul.op --schedule bad.schedule", "bad.schedule:2:", "rfactor"),
         ("build matmul.op --target sim", "loopwright:", "no machine code"),
-        ("build matmul.op --target cuda --schedule matmul.cuda.schedule", "loopwright:", "no GPU back end yet"),
         ("build matmul.op --schedule matmul.cpu.schedule --out matmul.cpu.schedule", "loopwright:", "reads that file"),
     ],
 )

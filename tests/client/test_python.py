@@ -83,7 +83,7 @@ def test_a_kernel_for_another_machine_is_saved_but_not_loaded():
         (lambda: lw.build(MATMUL, constant=5), TypeError, "constant must list the names"),
         (lambda: lw.tune(MATMUL, SIZES, ranges=["A"]), TypeError, "ranges must map"),
         (lambda: lw.tune(MATMUL, SIZES, inputs=np.ones(3)), TypeError, "inputs must be the path"),
-        (lambda: lw.build(MATMUL, target="cuda"), lw.TargetError, "not supported"),
+        (lambda: lw.build(MATMUL, target="cuda:sm_70"), lw.TargetError, "unknown target"),
         (lambda: lw.build(MATMUL, "")(np.ones((2, 2)), np.ones((2, 2))), TypeError, "A must be float32, not float64"),
         (lambda: lw.build(MATMUL, "", SIZES)(*matrices(5, 6, 3)), ValueError, r"takes A: f32\[5, 7\]"),
         (lambda: lw.tune(MATMUL, {"M": 1, "N": 1}), lw.OperatorError, r"\bK\b"),

@@ -6,8 +6,8 @@ from pathlib import Path
 from loopwright._cli import files, summary
 from loopwright._cli.failures import UsageError, printable
 from loopwright._cli.subject import Subject
-from loopwright._targets import NO_GPU_BACK_END
 from loopwright_compiler import compile_kernel, lower_to_assembly, lower_to_llvm, lower_to_text
+from loopwright_runtime.cuda.target import GpuTarget
 from loopwright_runtime.errors import TargetError
 
 
@@ -15,15 +15,15 @@ def form(**flags: bool) -> str:
     chosen = [name for name, is_set in flags.items() if is_set]
     if len(chosen) > 1:
         raise UsageError(f"--{' and --'.join(chosen)} ask for different outputs; choose one")
-    if chosen == ["ptx"]:
-        raise TargetError(f"--ptx is not supported, since {NO_GPU_BACK_END}; leave it out to see the loop nest")
     return chosen[0] if chosen else "nest"
 
 
 def lower(subject: Subject, form: str, *, as_json: bool) -> None:
-    if form in ("llvm", "asm"):
-        cpu, schedule = subject.destination.for_code(), subject.schedule()
-        text = (lower_to_llvm if form == "llvm" else lower_to_assembly)(subject.problem, schedule, cpu)
+    if form in ("llvm", "asm", "ptx"):
+        target, schedule = subject.destination.for_code(), subject.schedule()
+        if form == "ptx" and not isinstance(target, GpuTarget):
+            raise TargetError(f"--ptx is for GPUs, not {target.isa.name}; add a target such as --target cuda:sm_90")
+        text = (lower_to_llvm if form == "llvm" else lower_to_assembly)(subject.problem, schedule, target)
     else:
         schedule = subject.schedule()
         text = lower_to_text(subject.problem, schedule, subject.destination.machine, final=form == "final")
@@ -35,14 +35,14 @@ def lower(subject: Subject, form: str, *, as_json: bool) -> None:
 
 
 def build(subject: Subject, out: Path, *, as_json: bool) -> None:
-    cpu, schedule = subject.destination.for_code(), subject.schedule()
+    target, schedule = subject.destination.for_code(), subject.schedule()
     files.check_writable(out, sources=[path for path in (subject.operator_file, subject.schedule_file) if path])
-    artifact = compile_kernel(subject.problem, schedule, cpu)
+    artifact = compile_kernel(subject.problem, schedule, target)
     artifact.save(out)
     document = subject.report(schedule)
     if as_json:
-        saved = {"threads": cpu.threads, "artifact": artifact.sha256, "path": str(out.absolute())}
+        saved = {"threads": target.threads, "artifact": artifact.sha256, "path": str(out.absolute())}
         print(json.dumps({**document, "schedule": schedule, **saved}, indent=2))
     else:
-        print(summary.title(subject.problem, cpu))
+        print(summary.title(subject.problem, target))
         print(printable(f"Saved {out} (artifact {artifact.sha256[:12]})"))
