@@ -21,14 +21,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-TargetName = Annotated[str, Option(metavar="NAME", help="cpu, or an instruction set such as cpu:x86-64-v3.")]
 Threads = Annotated[
     int | None, Option(metavar="N", help="The most threads for a kernel.  [default: all that this process may use]")
 ]
 AnyTargetName = Annotated[
     str, Option(metavar="NAME", help="cpu, an instruction set such as cpu:x86-64-v3, sim, cuda or cuda:sm_90.")
 ]
-TunedTargetName = Annotated[
+TargetName = Annotated[
     str, Option(metavar="NAME", help="cpu or cuda, or an instruction set such as cpu:x86-64-v3 or cuda:sm_90.")
 ]
 Device = Annotated[int | None, Option(metavar="N", help="The GPU to tune on, counted from 0.  [default: the first]")]
@@ -73,7 +72,7 @@ def _options(
 def tune(
     file: OperatorFile,
     size: Sizes = None,
-    target: TunedTargetName = "cpu",
+    target: TargetName = "cpu",
     budget: Annotated[str, Option(metavar="TIME", help="How long to search: 30, 30s, 2m or 1h.")] = "30s",
     constant: Constants = None,
     out: KernelFile = None,
@@ -141,7 +140,7 @@ def lower(
     final: Annotated[bool, Option("--final", help="Print the nest after partitioning and unrolling.")] = False,
     llvm: Annotated[bool, Option("--llvm", help="Print the LLVM IR.")] = False,
     asm: Annotated[bool, Option("--asm", help="Print the assembly.")] = False,
-    ptx: Annotated[bool, Option("--ptx", help="Print the PTX. This needs the GPU back end, yet to come.")] = False,
+    ptx: Annotated[bool, Option("--ptx", help="Print the PTX of a GPU target.")] = False,
     json: Json = False,
 ) -> None:
     """Print the loop nest that a schedule gives."""
@@ -192,7 +191,7 @@ def serve(
 
 
 @app.command()
-def worker(target: TunedTargetName = "cpu", threads: Threads = None, device: Device = None) -> None:
+def worker(target: TargetName = "cpu", threads: Threads = None, device: Device = None) -> None:
     """Take jobs from the database and tune them."""
     with reporting_failures():
         from loopwright._cli import daemons
