@@ -10,7 +10,7 @@ from benchmarks.report import describe, in_order
 from benchmarks.results import Results
 
 _GREY, _FASTER, _SLOWER = "#768390", "#2f81f7", "#d9730d"
-_WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 800, 190, 620, 76, 22
+_WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 820, 190, 620, 76, 22
 _GROUPS: Final = {"suite": "The suite", "added": "Added operators", "odd": "Odd sizes", "other": "Other sizes"}
 
 
@@ -49,7 +49,7 @@ def svg(results: Results) -> str:
         for power in range(lowest, highest + 1):
             x, opacity = place(2.0**power), 0.25 if power else 1
             yield f'<path d="M{x:.1f} {_TOP + 6}V{y + 4}" stroke="{_GREY}" stroke-opacity="{opacity}"/>'
-            yield _text(x, _TOP, f"{2**power}x" if power >= 0 else f"1/{2**-power}", 'text-anchor="middle"')
+            yield _text(x, _TOP, str(2**power) if power >= 0 else f"1/{2**-power}", 'text-anchor="middle"')
 
     title = "Speed-up over the fastest library"
     head = [_text(12, 24, title, 'font-size="16" font-weight="600"'), _text(12, 44, describe(results.setting))]
