@@ -87,9 +87,9 @@ class Cpu(Device):
         self.name = host_target().chip
         # Our results reuse their memory. The peers' would take a page fault for each 4 KiB whenever malloc had given
         # theirs back, which a careful user prevents.
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
     def argument(self, tensor: Tensor) -> Any:
         return tensor.numpy()

@@ -49,8 +49,8 @@ def host_turn(call: Call, warm_seconds: float = 0.025, seconds: float = 0.05) ->
 def _own_core() -> Iterator[None]:
     """Keep the other threads off the caller's core.
 
-    Linux may wake a worker there and leave it for a whole turn. A library that spins at its barriers then takes 8 ms for
-    any call, which it would not in steady use.
+    Linux may wake a worker there and leave it for a whole turn. A library that spins at its barriers then takes 8 ms
+    for any call, which it would not in steady use.
     """
     cores, others = os.sched_getaffinity(0), _other_threads()
     mine = {min(cores)}
