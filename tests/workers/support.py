@@ -23,6 +23,7 @@ class Site:
         self.folder = Path(folder)
         self.store = Store(self.folder / "loopwright.db")
         self.target = host_target()
+        self.sizes = rigged.SIZES
 
     def key(self, source=rigged.SOURCE, sizes=rigged.SIZES, constant=("W",)):
         target = self.target
@@ -32,7 +33,7 @@ class Site:
         """Run a job that tries these rigged kernels."""
         return tune_here(
             rigged.SOURCE,
-            sizes=rigged.SIZES,
+            sizes=self.sizes,
             constant=["W"],
             target=self.target,
             budget_seconds=budget,

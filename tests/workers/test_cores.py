@@ -50,3 +50,17 @@ def test_a_holder_is_waited_for_only_while_it_shows_life(tmp_path):
         holder.show_life()
         with pytest.raises(StillWaitingError):
             other.take_turn(give_up)
+
+
+def test_jobs_that_time_elsewhere_share_their_turn_but_not_with_one_that_times_here(tmp_path):
+    one, other, timer = Cores(tmp_path, together=True), Cores(tmp_path, together=True), Cores(tmp_path)
+    with closing(one), closing(other), closing(timer):
+        one.take_turn(give_up)
+        other.take_turn(give_up)
+        one.end_turn()
+        with pytest.raises(StillWaitingError):
+            timer.take_turn(give_up)
+        other.end_turn()
+        timer.take_turn(give_up)
+        with pytest.raises(StillWaitingError):
+            one.take_turn(give_up)

@@ -1,0 +1,76 @@
+"""What a job does to the GPU, to the cores and to its own process."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from loopwright_workers.trials.builders import Builders
+from loopwright_workers.trials.runner import Runner
+from tests.workers.gpu.rigged import Site
+from tests.workers.support import ROOT
+
+# What the trial process does, with the mock's counters in sight.
+TIMING = """
+import json, os, pathlib, sys
+from loopwright_runtime.host import tuning_target
+from loopwright_workers.checking import Hints
+from loopwright_workers.task import Task
+from loopwright_workers.trials.bench import Bench, Passed
+from tests.gpu.mock import Mock
+from tests.workers import rigged
+from tests.workers.gpu.rigged import SIZE, compile_rigged, schedule
+
+mock, task = Mock(None), Task(rigged.SOURCE, {"N": SIZE}, ["W"], tuning_target("cuda"))
+bench = Bench(task, Hints(), 0, pathlib.Path(sys.argv[1]))
+kernel = compile_rigged(task.problem, schedule("fast"), task.target)
+assert bench.check(kernel, 60) == Passed()
+call, allocations = bench._challenger.call, mock.allocations
+facts = {"once": call.once(), "first": call.repeat(40) / 40}
+launches, replays = mock.calls("cuLaunchKernel"), mock.calls("cuGraphLaunch")
+facts["second"] = call.repeat(40) / 40
+facts["launches"], facts["replays"] = mock.calls("cuLaunchKernel") - launches, mock.calls("cuGraphLaunch") - replays
+del call
+for _ in range(3):
+    assert bench.check(kernel, 60) == Passed()
+facts["leaked"] = mock.allocations - allocations
+facts["libraries"] = mock.calls("cuLibraryLoadData") - mock.calls("cuLibraryUnload")
+facts["graphs"] = mock.calls("cuGraphInstantiateWithFlags") - mock.calls("cuGraphExecDestroy")
+print(json.dumps(facts), flush=True)
+os._exit(0)
+"""
+
+
+def test_timing_replays_graphs_and_candidates_leave_nothing_behind(pycuda, mock_gpu, tmp_path):
+    facts = json.loads(subprocess.check_output([sys.executable, "-c", TIMING, tmp_path], cwd=ROOT, timeout=120))
+    # The mock's clock counts instructions, so every call takes the same time, to the precision of a float.
+    assert abs(facts["first"] / facts["once"] - 1) < 1e-4
+    assert facts["second"] == facts["first"]
+    assert (facts["launches"], facts["replays"]) == (0, 3)  # One as a head start, and two of 32 calls.
+    assert (facts["leaked"], facts["libraries"], facts["graphs"]) == (0, 1, 0)
+
+
+def test_builders_run_while_the_gpu_times_and_the_parent_has_no_context(pycuda, mock_gpu, tmp_path, monkeypatch):
+    states, site = watch_builders_during_timing(monkeypatch), Site(tmp_path)
+    with site.store:
+        assert site.tune("slow", "fast").outcomes == {"measured": 2}
+    assert states and "T" not in states
+    assert mock_gpu.calls("cuDevicePrimaryCtxRetain") == mock_gpu.calls("cuCtxPushCurrent_v2") == 0
+
+
+def watch_builders_during_timing(monkeypatch):
+    states, pids = [], set()
+    submit, time = Builders.submit, Runner.time
+
+    def noting_submit(builders, *arguments):
+        submit(builders, *arguments)
+        pids.update(process._process.pid for process in builders._busy)
+
+    def noting_time(runner, *arguments):
+        outcome = time(runner, *arguments)
+        states.extend(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] for pid in pids)
+        return outcome
+
+    monkeypatch.setattr(Builders, "submit", noting_submit)
+    monkeypatch.setattr(Runner, "time", noting_time)
+    return states
