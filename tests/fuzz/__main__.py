@@ -9,6 +9,7 @@ import re
 import sys
 
 from tests.fuzz.campaign import run
+from tests.fuzz.check import is_for_gpu
 from tests.fuzz.report import Report
 
 
@@ -25,12 +26,13 @@ def main():
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="cases at a time")
     parser.add_argument("--show", type=int, default=3, help="how many failures of each cause to shrink and print")
     parser.add_argument("--no-shrink", action="store_true", help="print failures as they were generated")
+    parser.add_argument("--gpu", action="store_true", help="only the seeds that give a GPU schedule, about a third")
     options = parser.parse_args()
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
-    report = Report()
+    report, seeds = Report(), filter(is_for_gpu, options.seeds) if options.gpu else options.seeds
     try:
-        run(options.seeds, report, jobs=options.jobs, show=options.show, shrinks=not options.no_shrink)
+        run(seeds, report, jobs=options.jobs, show=options.show, shrinks=not options.no_shrink)
     except KeyboardInterrupt:
         return 130
     finally:

@@ -12,10 +12,11 @@ from random import Random
 import numpy as np
 
 from loopwright_compiler import compile_kernel, specialize
+from loopwright_compiler.driver import machine_of
 from loopwright_compiler.language import parse_operator
 from loopwright_compiler.lower.program import CompilerBug
 from loopwright_compiler.reference import evaluate, find_mismatch, size_value
-from loopwright_compiler.simulator import simulate
+from loopwright_compiler.simulator import MACHINE, lower_for_simulator, simulate_program
 from loopwright_runtime.errors import Error, OperatorError, ScheduleError
 from loopwright_runtime.host import resolve_target, runnable_instruction_sets
 from loopwright_runtime.kernel import Kernel
@@ -42,6 +43,10 @@ class _OutOfTime(BaseException):
 def check(job, announce=lambda phase, case: None):
     """The outcome of a case, or of the one that a seed gives. `announce` hears of each phase before it starts."""
     return _Run(announce).outcome_of(job)
+
+
+def is_for_gpu(seed):
+    return _random_case(Random(seed), seed).gpu
 
 
 def gist(message):
@@ -92,7 +97,7 @@ class _Run:
         with self._in("operator"):
             operator = parse_operator(case.operator)
             problem = specialize(operator, case.fixed_sizes, case.constant)
-        target = resolve_target(case.isa, case.threads)
+        target = resolve_target(case.isa, None if case.gpu else case.threads)
         if case.tuner_seed is not None:
             with self._in("tuner"):
                 case = outcome.case = replace(case, schedule=write_schedule(problem, target, _chooser(case.tuner_seed)))
@@ -121,7 +126,8 @@ class _Run:
             with self._in("compile"):
                 native = Kernel(compile_kernel(problem, case.schedule, target))
         with self._in("lower"):
-            simulated = simulate(problem, case.schedule)
+            machine = machine_of(target) if case.isa.startswith("cuda") else MACHINE
+            simulated = simulate_program(problem, lower_for_simulator(problem, case.schedule, machine), case.schedule)
         return simulated, native
 
     def _compare(self, phase, kernel, operator, arguments):
@@ -157,7 +163,8 @@ def _random_case(random, seed):
     case = replace(random_operator(random), seed=seed, threads=random.choice([2, 3]))
     form = random.random()
     if form < 0.33:
-        return replace(case, gpu=True)
+        # The first has no asynchronous copies.
+        return replace(case, gpu=True, isa="cuda:sm_75" if form < 0.1 else "cuda:sm_90")
     instruction_sets = runnable_instruction_sets()
     case = replace(case, isa=instruction_sets[int(random.random() * len(instruction_sets))].name)
     if form < 0.38:

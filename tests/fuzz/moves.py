@@ -117,14 +117,16 @@ def compute_root(draft, stage):
     draft.step(stage, "compute_root")
 
 
-def compute_at(draft, stage):
+def compute_at(draft, stage, *, serial=False):
     """At a loop that is around all of the stage's readers."""
     sites = Sites(draft.schedule)
     paths = [
         [(site.stage, site.loop) for site in sites.around[reader.name]] + [(reader.name, loop) for loop in reader.loops]
         for reader in sites.readers.get(stage, ())
     ]
-    host, loop = _pick(draft, [site for path in paths[:1] for site in path if all(site in other for other in paths)])
+    common = [site for path in paths[:1] for site in path if all(site in other for other in paths)]
+    concurrent = [(host, loop) for host, loop in common if (mark := draft[host].marks.get(loop)) and mark.is_concurrent]
+    host, loop = _pick(draft, [site for site in common if not (serial and site in concurrent)])
     draft.step(stage, "compute_at", host, draft.name(host, loop))
 
 
@@ -246,10 +248,14 @@ def launch(draft, stage):
         )
 
 
+def virtual_threads(draft, stage):
+    draft.step(stage, "bind", _copied_loop(draft, stage, draft.loops(stage, reducing=False, free=True)), '"vthread"')
+
+
 def bind(draft, stage):
     loops, form = draft.loops(stage, reducing=False, free=True), draft.random.random()
     if form < 0.2:
-        draft.step(stage, "bind", _copied_loop(draft, stage, loops), '"vthread"')
+        virtual_threads(draft, stage)
     elif form < 0.4:
         draft.step(stage, "bind", _pick(draft, loops), _free_index(draft, stage, _BLOCK_INDICES))
     else:
@@ -266,15 +272,20 @@ def reduce_across_threads(draft, stage):
     draft.step(stage, "bind", loop, _free_index(draft, stage, _THREAD_INDICES))
 
 
-def share(draft, stage):
+def share(draft, stage, *, serial=False):
     """The block's threads fill a shared stage together: one that this stage reads, or a copy of it."""
     random, source = draft.random, _pick(draft, _sources(draft, stage))
     if source not in draft.schedule.plans or random.random() < 0.3:
         source = draft.step(source, "cache_read", '"shared"', readers=f"[{stage}]", gives="R")
     else:
         draft.step(source, "store_in", '"shared"')
-    compute_at(draft, source)
-    loops = draft.loops(source, reducing=False, free=True)
+    compute_at(draft, source, serial=serial)
+    _spread(draft, source)
+    return source
+
+
+def _spread(draft, source):
+    random, loops = draft.random, draft.loops(source, reducing=False, free=True)
     if len(loops) > 1 and random.random() < 0.5:
         loops = [draft.step(source, "fuse", *loops, gives="f")]
     if random.random() < 0.3:
@@ -284,12 +295,62 @@ def share(draft, stage):
         draft.step(source, "cooperate", _pick(draft, loops), **vector)
 
 
+def _is_placed_in_shared(draft, stage):
+    return draft[stage].scope == "shared" and draft[stage].compute.stage is not None
+
+
+def pipeline(draft, stage):
+    """The stage if it is shared, or else what it reads, now and then several of them."""
+    is_ready = _is_placed_in_shared(draft, stage) and not draft[stage].pipeline
+    for _ in range(1 if is_ready else draft.random.choice([1, 1, 2])):
+        shared = stage if is_ready else share(draft, stage, serial=True)
+        draft.step(shared, "pipeline", draft.random.choice([1, 2, 2, 2, 3, 3, 4, 5]))
+
+
+def swizzle(draft, stage):
+    random = draft.random
+    stage = stage if _is_placed_in_shared(draft, stage) else share(draft, stage)
+    # Small regions have one chunk in a row, and nothing to exchange.
+    if random.random() < 0.7:
+        loops = draft.loops(stage, reducing=False)
+        draft.step(stage, "layout", *random.sample(loops, len(loops)), pad=random.choice([4, 5, 12, 14, 28, 30]))
+    draft.step(stage, "swizzle", **({"rows": random.choice([2, 3])} if random.random() < 0.3 else {}))
+
+
+def block_tiles(draft, stage):
+    """As in a matrix product: each thread has a tile of accumulators, and all that they read is staged."""
+    random, levels = draft.random, [[], [], [], []]
+    terms = draft.loops(stage, reducing=True, free=True)
+    step, _ = draft.step(stage, "split", _pick(draft, terms), random.randint(1, 4), gives="ov")
+    for loop in draft.loops(stage, reducing=False, free=True)[-2:]:
+        for level in (3, 2, 1) if random.random() < 0.3 and _copies(draft) == 1 else (3, 2):
+            loop, inner = draft.step(stage, "split", loop, 2 if level == 1 else random.randint(2, 4), gives="ov")
+            levels[level].append(inner)
+        levels[0].append(loop)
+    blocks, virtual, threads, points = levels
+    outer = [*blocks, *virtual, *threads]
+    draft.step(stage, "reorder", *outer, *[loop for loop in draft.loops(stage) if loop not in outer + points], *points)
+    for loops, indices in ((blocks, _BLOCK_INDICES), (threads, _THREAD_INDICES), (virtual, ["vthread"])):
+        for loop in loops:
+            draft.step(stage, "bind", loop, _free_index(draft, stage, indices))
+    for loop in points:
+        draft.step(stage, "vectorize" if loop == points[-1] and random.random() < 0.5 else "unroll", loop)
+    for source in _sources(draft, stage):
+        copy = draft.step(source, "cache_read", '"shared"', readers=f"[{stage}]", gives="R")
+        draft.step(copy, "compute_at", stage, step)
+        if draft[copy].loops:
+            _spread(draft, copy)
+        if random.random() < 0.6:
+            draft.step(copy, "pipeline", random.randint(2, 4))
+
+
 def reckless(draft, stage):
     """A step with no thought for whether it is legal."""
     other = _pick(draft, draft.schedule.plans)
     loop, foreign = _pick(draft, draft.loops(stage)), _pick(draft, draft.loops(other))
     steps = [(step, other, foreign) for step in ("compute_at", "compute_at", "store_at", "hoist_storage")]
     steps += [(step, loop) for step in ("parallel", "vectorize", "cooperate", "layout")]
+    steps += [("pipeline", 2), ("swizzle",)]
     steps += [("reorder", loop, foreign), ("bind", loop, _quoted(_pick(draft, _THREAD_INDICES + _BLOCK_INDICES)))]
     if (draft.length(stage, loop) or 0) * _copies(draft) <= _MOST_COPIES:
         steps.append(("unroll", loop))

@@ -35,6 +35,10 @@ _GPU_WEIGHTS = {
     moves.bind: 5,
     moves.share: 14,
     moves.reduce_across_threads: 12,
+    moves.virtual_threads: 4,
+    moves.block_tiles: 6,
+    moves.pipeline: 16,
+    moves.swizzle: 8,
 }
 _CHANCE_TO_KEEP_A_REFUSED_MOVE = 0.01
 
@@ -45,7 +49,11 @@ def random_schedule(random, pipeline, gpu):
     weights = _WEIGHTS | _GPU_WEIGHTS if gpu else _WEIGHTS
     # A few favourites, so that rare moves meet too.
     weights = weights | dict.fromkeys(random.sample(list(weights), 3), 20) | {moves.reckless: 1}
-    opening = [(moves.launch, stage.name) for stage in pipeline.stages if gpu and stage.results]
+    opening = [
+        (moves.block_tiles if stage.reduction and random.random() < 0.3 else moves.launch, stage.name)
+        for stage in pipeline.stages
+        if gpu and stage.results
+    ]
     opening += [(moves.tensorize, stage.name) for stage in pipeline.stages if random.random() < 0.7]
     # Later on, few stages are still plain enough to be inlined.
     opening += [(moves.inline, stage.name) for stage in pipeline.stages if not stage.results and random.random() < 0.08]

@@ -34,7 +34,7 @@ def _plainer(case):
     if case.tuner_seed is not None:
         yield replace(case, tuner_seed=None)
     if case.gpu:
-        yield replace(case, gpu=False)
+        yield replace(case, gpu=False, isa="cpu")
     for field in ("symbolic", "constant"):
         for name in getattr(case, field):
             yield replace(case, **{field: tuple(other for other in getattr(case, field) if other != name)})
