@@ -15,6 +15,9 @@ def _machine(isa: InstructionSet) -> llvm.TargetMachine:
     llvm.initialize_all_asmprinters()
     # Addresses in a GPU's shared memory get 32 bits. No other back end reads this option.
     llvm.set_option("", "-nvptx-short-ptr")
+    # Sinking moves a tile's multiply-adds to the loop's last block, one accumulator's chain after another. All their
+    # operands are then alive at once, which nearly doubles the registers of a GPU's matrix product.
+    llvm.set_option("", "-instcombine-code-sinking=false")
     return llvm.Target.from_triple(isa.triple).create_target_machine(
         cpu=isa.llvm_cpu, opt=2, reloc="pic", codemodel="small"
     )
