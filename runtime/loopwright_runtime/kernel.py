@@ -20,9 +20,9 @@ Loader: TypeAlias = Callable[[Artifact], Any]
 """Gives a `Program`, or for a GPU a `GpuProgram`."""
 Sized = TypeVar("Sized")
 
+MAX_PLANS: Final = 1024
 MAX_PREPARED: Final = 4
 _MAX_ROUTES: Final = 64
-_MAX_PLANS: Final = 1024
 # Values to try for the sizes that `bind` does not know yet, and that preparing does not depend on.
 _STAND_IN_SIZES: Final = (1, 64)
 
@@ -200,7 +200,7 @@ class Kernel:
         sizes = key[len(route.inputs) :]
         given |= {name: arguments.as_size(name, value) for name, value in zip(sizes[::2], sizes[1::2], strict=True)}
         plan = self._plan(arguments.settle_sizes(self._manifest, shapes, given), shapes)
-        remember(self._plans, key, plan, _MAX_PLANS)
+        remember(self._plans, key, plan, MAX_PLANS)
         return plan
 
     def _bound_shapes_and_sizes(self) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from loopwright_runtime.manifest import Manifest, Tensor
 from loopwright_runtime.names import as_identifier
 from loopwright_runtime.program import Slots
 
+Inputs: TypeAlias = tuple[tuple[int, int, np.dtype[Any], Tensor], ...]
+"""The place and the slot of each input passed."""
+
 
 @dataclass(frozen=True, slots=True)
 class Route:
@@ -19,8 +22,7 @@ class Route:
 
     slots: Slots
     """Filled in for bound values and defaults."""
-    inputs: tuple[tuple[int, int, np.dtype[Any], Tensor], ...]
-    """The place and the slot of each input passed."""
+    inputs: Inputs
     scalars: tuple[tuple[int, int, Callable[[object], bytes]], ...]
     sizes: tuple[tuple[int, str], ...]
 

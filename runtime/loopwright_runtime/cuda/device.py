@@ -53,7 +53,7 @@ class Device:
         return driver().get("cuDevicePrimaryCtxRetain", self.handle)
 
     def is_current(self) -> bool:
-        return _current_handle() == self.handle
+        return driver().current_device() == self.handle
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -77,7 +77,7 @@ def devices() -> tuple[Device, ...]:
 
 def current_device() -> Device:
     """The device of this thread's context, or else the first."""
-    found, handle = devices(), _current_handle()
+    found, handle = devices(), driver().current_device()
     return next((device for device in found if device.handle == handle), found[0])
 
 
@@ -86,11 +86,6 @@ def numbered_device(number: int) -> Device:
     if type(number) is not int or not 0 <= number < len(found):
         raise TargetError(f"there is no GPU {number!r}; this machine has {', '.join(map(str, found))}")
     return found[number]
-
-
-def _current_handle() -> int | None:
-    started, handle = driver(), ctypes.c_int()
-    return None if started.is_inherited or started.function("cuCtxGetDevice")(handle) else handle.value
 
 
 @cache

@@ -22,9 +22,10 @@ _NO_DEVICE: Final = 100
 _RELAXED_CAPTURE: Final = 2
 _EVENT_WITHOUT_TIMING: Final = 2
 
+_OneInteger: Final = c_int * 1
+
 # cuda.h maps some names to `_v2` symbols. The plain ones still exist, and take 32-bit addresses.
 _PARAMETERS: Final[dict[str, tuple[Any, ...]]] = {
-    "cuCtxGetDevice": (POINTER(c_int),),
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuDeviceGet": (POINTER(c_int), c_int),
@@ -89,6 +90,8 @@ class Driver:
             raise TargetError(f"the NVIDIA driver finds no GPU{hidden}")
         if status:
             raise TargetError(f"the NVIDIA driver cannot start: {self.explain(status)}")
+        # Every call of a kernel asks this, and it never blocks: so it keeps the GIL, and converts no arguments.
+        self._get_device = ctypes.PYFUNCTYPE(c_int)(("cuCtxGetDevice", self._library))
         self.version = self.get("cuDriverGetVersion")
         if self.version < OLDEST_VERSION:
             raise TargetError(
@@ -124,12 +127,17 @@ class Driver:
         )
         return f"{text}; {_ADVICE[status]}" if status in _ADVICE else text
 
+    def current_device(self) -> int | None:
+        """The handle of the device of this thread's context, if it has one."""
+        handle = _OneInteger()
+        return None if self.is_inherited or self._get_device(handle) else handle[0]
+
     def is_capturing(self, stream: int) -> bool:
         if stream <= LEGACY_STREAM:  # It cannot be captured.
             return False
-        state = c_int()
+        state = _OneInteger()
         self.call("cuStreamIsCapturing", stream, state)
-        return bool(state.value)
+        return bool(state[0])
 
     def order(self, earlier: int, later: int) -> None:
         """Make one stream's future work wait for all that another has been given so far."""

@@ -8,18 +8,16 @@ from numpy import ndarray
 from loopwright_runtime import arguments, signature
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.cuda.arrays import library_of, view_of
-from loopwright_runtime.cuda.arrays.library import Library
-from loopwright_runtime.cuda.device import Device, devices
+from loopwright_runtime.cuda.device import devices
 from loopwright_runtime.cuda.driver import PER_THREAD_STREAM, driver
-from loopwright_runtime.cuda.memory import ALIGNMENT, keep_if_captured
+from loopwright_runtime.cuda.launch import Launch, Shortcut
 from loopwright_runtime.cuda.passage import HostPassage, LibraryPassage, Passage, passage_for
 from loopwright_runtime.cuda.program import GpuProgram, lasting_program
 from loopwright_runtime.cuda.residence import Residence
 from loopwright_runtime.errors import DeviceError
-from loopwright_runtime.kernel import Code, Kernel, Plan
+from loopwright_runtime.kernel import MAX_PLANS, Code, Kernel, remember
 from loopwright_runtime.manifest import Tensor
 from loopwright_runtime.memory import Array
-from loopwright_runtime.native import SizedCode
 from loopwright_runtime.program import Slots
 from loopwright_runtime.signature import Route
 
@@ -36,6 +34,7 @@ class GpuKernel(Kernel):
         tensors = enumerate(self._manifest.inputs, len(self._manifest.scalars))
         inputs = {slot: bound[tensor.name] for slot, tensor in tensors if tensor.name in bound}
         self._residence = Residence(inputs, self._keeps_prepared) if inputs else None
+        self._shortcuts: dict[object, Shortcut] = {}
         self._home: tuple[type, int] | None = None
         """The type and the device of a bound array, for the results of calls that pass no array."""
 
@@ -51,126 +50,50 @@ class GpuKernel(Kernel):
             out = tuple(out) if isinstance(out, (tuple, list)) else (out,)
             if len(out) != len(self._manifest.results):
                 raise arguments.wrong_out_count(self._manifest.results, out)
-        results = self._call_directly(route, values, out) or self._call_through_passage(route, values, out)
+        slots = route.slots.copy()
+        sizes: tuple[Any, ...] = ()
+        for place, name in route.sizes:
+            sizes += (name, arguments.as_size(name, values[place]))
+        for place, slot, encode in route.scalars:
+            slots[slot] = encode(values[place])
+
+        results: tuple[Any, ...] = ()
+        library = library_of(type(values[route.inputs[0][0]])) if route.inputs else None
+        if library and (reading := library.read(route.inputs, values, slots)):
+            key = reading + sizes
+            results = (self._shortcuts.get(key) or self._new_shortcut(route, key)).call(slots, out)
+        results = results or self._call_through_passage(route, values, slots, sizes, out)
         return results if self._manifest.returns_tuple else results[0]
 
-    def _call_directly(self, route: Route, values: tuple[Any, ...], out: tuple[Any, ...] | None) -> tuple[Any, ...]:
-        """The quick way, for dense arrays of one library on one device. At any doubt it gives up, with no results."""
-        if not route.inputs:
-            return ()
-        first = values[route.inputs[0][0]]
-        library = library_of(type(first))
-        if library is None or (ordinal := library.ordinal(first)) < 0:
-            return ()
-        slots = route.slots.copy()
-        key: tuple[Any, ...] = ()
-        for place, slot, dtype, tensor in route.inputs:
-            array = values[place]
-            slots[slot] = address = library.plain_address(array, tensor.dtype, ordinal)
-            if not address or address % dtype.itemsize:
-                return ()
-            key += (array.shape,)
-        plan = self._plan_call(route, values, slots, key)
-
-        if out is None:
-            out = ()
-            for tensor in self._manifest.results:
-                array, address = library.empty(plan.results[len(out)][0], tensor.dtype, ordinal)
-                out += (array,)
-                slots.append(address)
-        elif not self._add_plain_out(library, ordinal, plan, route, slots, out):
-            return ()
-        if plan.is_empty:
-            return out
-        device, stream = devices()[ordinal], library.stream(ordinal)
-        if device.is_current():
-            self._enqueue(plan, slots, device, stream, library)
-        else:
-            with device.current():
-                self._enqueue(plan, slots, device, stream, library)
-        return out
-
-    def _add_plain_out(
-        self, library: Library, ordinal: int, plan: Plan[SizedCode], route: Route, slots: Slots, out: tuple[Any, ...]
-    ) -> bool:
-        sizes, first = plan.slot_bytes, len(slots)
-        for array, tensor, (shape, dtype, _) in zip(out, self._manifest.results, plan.results, strict=True):
-            start = library.plain_address(array, tensor.dtype, ordinal)
-            if not start or start % dtype.itemsize or array.shape != shape:
-                return False
-            end = start + sizes[len(slots)]
-            for _, slot, _, _ in route.inputs:
-                if slots[slot] < end and start < slots[slot] + sizes[slot]:
-                    return False
-            for slot in range(first, len(slots)):
-                if slots[slot] < end and start < slots[slot] + sizes[slot]:
-                    return False
-            slots.append(start)
-            library.overwritten(array)
-        return True
+    def _new_shortcut(self, route: Route, key: tuple[Any, ...]) -> Shortcut:
+        library, ordinal = key[:2]
+        plan = self._new_plan(route, key[2:])
+        shortcut = Shortcut(Launch(self._code.program(), plan, devices()[ordinal], self._residence), library, route)
+        remember(self._shortcuts, key, shortcut, MAX_PLANS)
+        return shortcut
 
     def _call_through_passage(
-        self, route: Route, values: tuple[Any, ...], out: tuple[Any, ...] | None
+        self, route: Route, values: tuple[Any, ...], slots: Slots, sizes: tuple[Any, ...], out: tuple[Any, ...] | None
     ) -> tuple[Any, ...]:
-        self._code.program()  # If this machine lacks something, its message is the best.
-        tensors = self._manifest.results
+        program, tensors = self._code.program(), self._manifest.results
         arrays = {tensor.name: values[place] for place, _, _, tensor in route.inputs}
         arrays |= {f"out for {tensor.name}": array for tensor, array in zip(tensors, out or (), strict=False)}
         passage = passage_for(arrays) if arrays else self._passage_home()
         with passage.open():
-            slots = route.slots.copy()
-            key: tuple[Any, ...] = ()
+            shapes = []
             for place, slot, _, tensor in route.inputs:
                 shape, slots[slot] = passage.input(tensor, values[place])
-                key += (shape,)
-            plan = self._plan_call(route, values, slots, key)
+                shapes.append(shape)
+            key = (*shapes, *sizes)
+            plan = self._plans.get(key) or self._new_plan(route, key)
             results = []
             for index, (tensor, (shape, _, _)) in enumerate(zip(tensors, plan.results, strict=True)):
-                array, address = (
-                    (out[index], passage.out(tensor, shape, out[index])) if out else passage.new(tensor, shape)
-                )
+                array, address = passage.out(tensor, shape, out[index]) if out else passage.new(tensor, shape)
                 results.append(array)
                 slots.append(address)
             if not plan.is_empty:
-                self._enqueue(plan, slots, passage.device, passage.stream, passage)
+                Launch(program, plan, passage.device, self._residence).enqueue(slots, passage.stream, passage)
             return tuple(passage.collect(results))
-
-    def _plan_call(self, route: Route, values: tuple[Any, ...], slots: Slots, key: tuple[Any, ...]) -> Plan[SizedCode]:
-        """Fills in the scalars. `key` holds the inputs' shapes."""
-        for place, name in route.sizes:
-            key += (name, arguments.as_size(name, values[place]))
-        for place, slot, encode in route.scalars:
-            slots[slot] = encode(values[place])
-        return self._plans.get(key) or self._new_plan(route, key)
-
-    def _enqueue(
-        self, plan: Plan[SizedCode], slots: Slots, device: Device, stream: int, allocator: Library | Passage
-    ) -> None:
-        """The device must be current."""
-        program: GpuProgram = self._code.program()
-        if device.ordinal not in program.loaded_on:
-            program.load(device)
-
-        sized, prepared, workspace = plan.program, None, None
-        if residence := self._residence:
-            resident = residence.residents.get((device.ordinal, plan.prepare_sizes))
-            resident = resident or residence.settle(program, plan, slots, device, stream)
-            resident.is_captured = resident.is_captured or keep_if_captured(resident, stream)
-            for slot, copy in resident.inputs:
-                slots[slot] = copy.address
-            prepared = resident.prepared and resident.prepared.address
-
-        # Each call has its own workspace, so calls on different streams share nothing that they write.
-        packed, status = sized.pack(*slots), 0
-        if prepared is None and sized.prepared_bytes:
-            offset = sized.workspace_bytes + -sized.workspace_bytes % ALIGNMENT
-            _held, workspace = allocator.scratch(offset + sized.prepared_bytes, device.ordinal)
-            prepared = workspace + offset
-            status = program.prepare(packed, prepared, workspace, stream)
-        elif sized.workspace_bytes:
-            _held, workspace = allocator.scratch(sized.workspace_bytes, device.ordinal)
-        if status := status or program.run(packed, prepared, workspace, stream):
-            raise program.error(status)
 
     def _passage_home(self) -> Passage:
         if self._home and (library := library_of(self._home[0])):

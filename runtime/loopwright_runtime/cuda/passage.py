@@ -44,7 +44,7 @@ class Passage:
         """Its shape, and the address of its elements in row-major order."""
         raise NotImplementedError
 
-    def out(self, tensor: Tensor, shape: tuple[int, ...], array: Any) -> int:
+    def out(self, tensor: Tensor, shape: tuple[int, ...], array: Any) -> tuple[Any, int]:
         raise NotImplementedError
 
     def new(self, tensor: Tensor, shape: tuple[int, ...]) -> tuple[Any, int]:
@@ -96,9 +96,9 @@ class HostPassage(Passage):
         self._layouts.append((tensor, value))
         return dense.shape, self._upload(dense)
 
-    def out(self, tensor: Tensor, shape: tuple[int, ...], array: Any) -> int:
+    def out(self, tensor: Tensor, shape: tuple[int, ...], array: Any) -> tuple[Any, int]:
         self._check_out(tensor, shape, array)
-        return self._room_for(array)
+        return array, self._room_for(array)
 
     def new(self, tensor: Tensor, shape: tuple[int, ...]) -> tuple[Any, int]:
         owner, offset, _ = take_block(size_class(math.prod(shape) * tensor.dtype.bytes))
@@ -134,13 +134,13 @@ class DevicePassage(Passage):
         self._require_no_capture()
         return view.shape, self._upload(view.to_host(self.stream))
 
-    def out(self, tensor: Tensor, shape: tuple[int, ...], array: Any) -> int:
+    def out(self, tensor: Tensor, shape: tuple[int, ...], array: Any) -> tuple[Any, int]:
         view = self._view(f"out for {tensor.name}", tensor, array)
         self._check_out(tensor, shape, view.outline())
         self._join(view)
         if library := library_of(type(array)):
-            library.overwritten(array)
-        return view.address
+            library.overwritten((array,))
+        return array, view.address
 
     def _view(self, name: str, tensor: Tensor, value: Any) -> View:
         view = view_of(name, value, self.stream)
@@ -178,7 +178,8 @@ class LibraryPassage(DevicePassage):
         self._library = library
 
     def new(self, tensor: Tensor, shape: tuple[int, ...]) -> tuple[Any, int]:
-        return self._library.empty(shape, tensor.dtype, self.device.ordinal)
+        array = self._library.maker(shape, tensor.dtype, self.device.ordinal)()
+        return array, self._library.address(array)
 
     def scratch(self, size: int, ordinal: int) -> tuple[object, int]:
         return self._library.scratch(size, ordinal)

@@ -34,20 +34,21 @@ class GpuProgram(LinkedCode):
                 f" not {show_version(needed)}; upgrade the driver"
             )
         super().__init__(artifact, None, ("load", "unload"))
-        self.loaded_on: set[int] = set()
+        self._loaded_on: set[int] = set()
 
     def load(self, device: Device) -> None:
-        """The device must be current."""
+        if device.ordinal in self._loaded_on:
+            return
         self._require_capability(device)
-        with driver().apart_from_captures():
+        with device.current(), driver().apart_from_captures():
             status = _Load(self.address("load"))()
         if status:
             raise self.error(status)
-        self.loaded_on.add(device.ordinal)
+        self._loaded_on.add(device.ordinal)
 
     def unload(self) -> None:
         """Only for an owner who knows that none of the kernel's work is waiting in a stream or held by a graph."""
-        self.loaded_on.clear()
+        self._loaded_on.clear()
         if status := _Load(self.address("unload"))():
             raise self.error(status)
 

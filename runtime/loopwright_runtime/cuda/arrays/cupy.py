@@ -1,13 +1,19 @@
 """CuPy's arrays."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from loopwright_runtime.cuda.arrays.library import Library
 from loopwright_runtime.cuda.arrays.view import View
 from loopwright_runtime.cuda.memory import keep_if_captured
-from loopwright_runtime.dtypes import DTYPES, U8, DType
+from loopwright_runtime.dtypes import DType
+from loopwright_runtime.program import Slots
+from loopwright_runtime.signature import Inputs
 
 
 class CuPy(Library):
@@ -17,23 +23,24 @@ class CuPy(Library):
 
     def __init__(self, module: ModuleType) -> None:
         self._cupy = module
-        self._dtype = cache(lambda name: DTYPES[name].numpy)
+        self.address = attrgetter("data.ptr")
+        self.stream = lambda ordinal: module.cuda.get_current_stream(ordinal).ptr
 
     def ordinal(self, array: Any) -> int:
         return array.data.device_id  # type: ignore[no-any-return]
 
-    def stream(self, ordinal: int) -> int:
-        return self._cupy.cuda.get_current_stream(ordinal).ptr  # type: ignore[no-any-return]
-
-    def plain_address(self, value: Any, dtype: DType, ordinal: int) -> int:
-        if (
-            isinstance(value, self._cupy.ndarray)
-            and value.dtype is self._dtype(dtype.name)
-            and value.flags.c_contiguous
-            and value.data.device_id == ordinal
-        ):
-            return value.data.ptr  # type: ignore[no-any-return]
-        return 0
+    def read(self, inputs: Inputs, values: tuple[Any, ...], slots: Slots) -> tuple[Any, ...]:
+        reading: tuple[Any, ...] = ()
+        for place, slot, dtype, _ in inputs:
+            array = values[place]
+            if not (isinstance(array, self._cupy.ndarray) and array.dtype is dtype and array.flags.c_contiguous):
+                return ()
+            memory = array.data
+            slots[slot] = address = memory.ptr
+            if not address or address % dtype.itemsize or (reading and memory.device_id != reading[1]):
+                return ()
+            reading += (array.shape,) if reading else (self, memory.device_id, array.shape)
+        return reading
 
     def view(self, name: str, array: Any) -> View:
         ordinal = self.ordinal(array)
@@ -46,16 +53,17 @@ class CuPy(Library):
         keep_if_captured(copy, self.stream(ordinal))
         return copy
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, ordinal: int) -> tuple[Any, int]:
-        cupy = self._cupy
-        if cupy.cuda.runtime.getDevice() == ordinal:
-            array = cupy.empty(shape, self._dtype(dtype.name))
-        else:
-            with cupy.cuda.Device(ordinal):
-                array = cupy.empty(shape, self._dtype(dtype.name))
-        return array, array.data.ptr
+    def maker(self, shape: tuple[int, ...], dtype: DType, ordinal: int) -> Callable[[], Any]:
+        return partial(self._empty, shape, dtype.numpy, ordinal)
 
     def scratch(self, size: int, ordinal: int) -> tuple[object, int]:
-        array, address = self.empty((size,), U8, ordinal)
+        array = self._empty((size,), np.dtype(np.uint8), ordinal)
         keep_if_captured(array, self.stream(ordinal))
-        return array, address
+        return array, array.data.ptr
+
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], ordinal: int) -> Any:
+        cupy = self._cupy
+        if cupy.cuda.runtime.getDevice() == ordinal:
+            return cupy.empty(shape, dtype)
+        with cupy.cuda.Device(ordinal):
+            return cupy.empty(shape, dtype)

@@ -1,11 +1,14 @@
 """What a kernel needs of an array library, to work as one of that library's own functions would."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, ClassVar
 
 from loopwright_runtime.cuda.arrays.view import View
 from loopwright_runtime.dtypes import DType
+from loopwright_runtime.program import Slots
+from loopwright_runtime.signature import Inputs
 
 
 class Library(ABC):
@@ -13,6 +16,11 @@ class Library(ABC):
 
     ARRAY: ClassVar[str]
     """The full name of its type of array."""
+
+    # These are on the path of every call, and may be the library's own functions.
+    address: Callable[[Any], int]
+    stream: Callable[[int], int]
+    """This thread's current stream on a device."""
 
     @abstractmethod
     def __init__(self, module: ModuleType) -> None: ...
@@ -22,12 +30,11 @@ class Library(ABC):
         """Negative unless the array is on a GPU."""
 
     @abstractmethod
-    def stream(self, ordinal: int) -> int:
-        """This thread's current stream."""
+    def read(self, inputs: Inputs, values: tuple[Any, ...], slots: Slots) -> tuple[Any, ...]:
+        """Quickly fill these inputs' slots, and give this library, the device and each shape.
 
-    @abstractmethod
-    def plain_address(self, value: Any, dtype: DType, ordinal: int) -> int:
-        """Quickly, the address of one of its arrays that is dense, of this type and on this device. Otherwise 0."""
+        Gives nothing unless all are its own arrays on one GPU, of the right types, dense, aligned and not empty.
+        """
 
     @abstractmethod
     def view(self, name: str, array: Any) -> View:
@@ -38,8 +45,8 @@ class Library(ABC):
         """An equal, row-major array, which is safe to drop as soon as the work that reads it is enqueued."""
 
     @abstractmethod
-    def empty(self, shape: tuple[int, ...], dtype: DType, ordinal: int) -> tuple[Any, int]:
-        """A new array, and its address."""
+    def maker(self, shape: tuple[int, ...], dtype: DType, ordinal: int) -> Callable[[], Any]:
+        """A function that makes a new array."""
 
     @abstractmethod
     def scratch(self, size: int, ordinal: int) -> tuple[object, int]:
@@ -48,5 +55,5 @@ class Library(ABC):
     def check_gradient(self, name: str, array: Any) -> None:  # noqa: B027
         """Raise if the library expects to differentiate whatever is computed from this array."""
 
-    def overwritten(self, array: Any) -> None:  # noqa: B027
-        """Hear that a kernel writes to this array."""
+    def overwritten(self, arrays: tuple[Any, ...]) -> None:  # noqa: B027
+        """Hear that a kernel writes to these."""

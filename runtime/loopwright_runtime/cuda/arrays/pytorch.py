@@ -1,12 +1,15 @@
 """PyTorch's tensors."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
 from types import ModuleType
 from typing import Any
 
 from loopwright_runtime.cuda.arrays.library import Library
 from loopwright_runtime.cuda.arrays.view import View
 from loopwright_runtime.dtypes import DTYPES, U8, DType
+from loopwright_runtime.program import Slots
+from loopwright_runtime.signature import Inputs
 
 
 class PyTorch(Library):
@@ -16,30 +19,40 @@ class PyTorch(Library):
 
     def __init__(self, module: ModuleType) -> None:
         self._torch = module
-        self._device = cache(lambda ordinal: module.device("cuda", ordinal))
+        self._tensor: Any = module.Tensor
+        self._strided = module.strided
+        self._scratch_maker = lru_cache(maxsize=1024)(self.maker)
+        self.address = module.Tensor.data_ptr
         self._dtypes = {name: getattr(module, _long_name(dtype), None) for name, dtype in DTYPES.items()}
+
+    @cached_property
+    def stream(self) -> Callable[[int], int]:  # type: ignore[override]
+        """As Triton's: the public `current_stream` takes microseconds. A PyTorch built without CUDA has none."""
+        return self._torch._C._cuda_getCurrentRawStream  # type: ignore[no-any-return]
 
     def ordinal(self, array: Any) -> int:
         return array.get_device() if array.is_cuda else -1
 
-    def stream(self, ordinal: int) -> int:
-        # As Triton and PyTorch's own compiler do. The public `current_stream` builds an object, in microseconds.
-        return self._torch._C._cuda_getCurrentRawStream(ordinal)  # type: ignore[no-any-return]
-
-    def plain_address(self, value: Any, dtype: DType, ordinal: int) -> int:
-        torch = self._torch
-        if (
-            isinstance(value, torch.Tensor)
-            and value.dtype is self._dtypes[dtype.name]
-            and value.is_cuda
-            and value.get_device() == ordinal
-            and value.layout is torch.strided
-            and value.is_contiguous()
-            and not value.is_neg()
-            and not (value.requires_grad and torch.is_grad_enabled())
-        ):
-            return value.data_ptr()  # type: ignore[no-any-return]
-        return 0
+    def read(self, inputs: Inputs, values: tuple[Any, ...], slots: Slots) -> tuple[Any, ...]:
+        reading: tuple[Any, ...] = ()
+        for place, slot, dtype, tensor in inputs:
+            array = values[place]
+            if not (
+                isinstance(array, self._tensor)
+                and array.dtype is self._dtypes[tensor.dtype.name]
+                and array.is_cuda
+                and array.layout is self._strided
+                and array.is_contiguous()
+                and not array.is_neg()
+                and not (array.requires_grad and self._torch.is_grad_enabled())
+            ):
+                return ()
+            ordinal = array.get_device()
+            slots[slot] = address = array.data_ptr()
+            if not address or address % dtype.itemsize or (reading and ordinal != reading[1]):
+                return ()
+            reading += (array.shape,) if reading else (self, ordinal, array.shape)
+        return reading
 
     def view(self, name: str, array: Any) -> View:
         if array.layout is not self._torch.strided or array.is_nested:
@@ -62,14 +75,15 @@ class PyTorch(Library):
     def dense(self, array: Any) -> Any:
         return array.detach().contiguous()
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, ordinal: int) -> tuple[Any, int]:
+    def maker(self, shape: tuple[int, ...], dtype: DType, ordinal: int) -> Callable[[], Any]:
         if (element := self._dtypes[dtype.name]) is None:
             raise TypeError(f"this release of PyTorch has no {_long_name(dtype)}; upgrade it")
-        array = self._torch.empty(shape, dtype=element, device=self._device(ordinal))
-        return array, array.data_ptr()
+        # By position, the shape is first tried against another overload, which takes half as long again.
+        return partial(self._torch.empty, size=shape, dtype=element, device=self._torch.device("cuda", ordinal))
 
     def scratch(self, size: int, ordinal: int) -> tuple[object, int]:
-        return self.empty((size,), U8, ordinal)
+        array = self._scratch_maker((size,), U8, ordinal)()
+        return array, array.data_ptr()
 
     def check_gradient(self, name: str, array: Any) -> None:
         if array.requires_grad and self._torch.is_grad_enabled():
@@ -77,9 +91,10 @@ class PyTorch(Library):
                 f"{name} requires grad, and a kernel has no gradient; detach it, or call under torch.no_grad()"
             )
 
-    def overwritten(self, array: Any) -> None:
+    def overwritten(self, arrays: tuple[Any, ...]) -> None:
         """So that a backward pass which saved the old values fails, and does not use the new ones."""
-        self._torch.autograd.graph.increment_version(array)
+        for array in arrays:
+            self._torch.autograd.graph.increment_version(array)
 
 
 def _long_name(dtype: DType) -> str:
