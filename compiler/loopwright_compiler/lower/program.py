@@ -17,6 +17,7 @@ class Machine:
     has_gpu: bool = False
     shared_bytes: int = max([architecture.shared_bytes_per_block for architecture in ARCHITECTURES.values()])
     has_asynchronous_copies: bool = True
+    has_cpu: bool = True
 
     @staticmethod
     def of_gpu(architecture: Architecture) -> "Machine":
@@ -26,6 +27,7 @@ class Machine:
             has_gpu=True,
             shared_bytes=architecture.shared_bytes_per_block,
             has_asynchronous_copies=architecture.capability >= 80,
+            has_cpu=False,
         )
 
 

@@ -26,6 +26,10 @@ class Threads:
                         marks[0].at,
                     )
                 self.launches.add(sites.root_of(plan).name)
+            for mark in plan.marks.values():
+                if mark.step in ("parallel", "tensorize") and not machine.has_cpu:
+                    advice = "use bind" if mark.step == "parallel" else "remove this step"
+                    raise refusal(f"{mark.step} is for CPUs, and the target is {machine.name}; {advice}", mark.at)
         self.scopes = {name: self._scope(plan) for name, plan in sites.plans.items()}
         self.collective: set[str] = set()
         self.meeting_places: set[Site] = set()

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 from math import gcd, prod
 from typing import Final
 
-from loopwright_compiler.codegen.gpu.registers import accesses
+from loopwright_compiler.codegen.gpu.accesses import accesses
 from loopwright_compiler.codegen.lanes import position_in
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import Buffer, Const, Expr, Op, Sum, Terms, Var

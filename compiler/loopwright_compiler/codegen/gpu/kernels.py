@@ -6,9 +6,9 @@ from itertools import groupby
 from typing import Final
 
 from loopwright_compiler.codegen.gpu.reductions import Reductions
-from loopwright_compiler.codegen.gpu.registers import promote_arrays
 from loopwright_compiler.codegen.gpu.scalars import as_scalars
 from loopwright_compiler.codegen.gpu.shared import SharedMemory, lay_out
+from loopwright_compiler.codegen.gpu.unrolling import unroll_further
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import FALSE, FAULT_FLAG, ONE, TRUE, ZERO, Const, Expr
 from loopwright_compiler.ir.facts import Facts
@@ -33,7 +33,7 @@ from loopwright_compiler.ir.stmt import (
 )
 from loopwright_compiler.lower.limits import MOST_THREADS_ALONG_Z
 from loopwright_compiler.lower.program import Program, Routine
-from loopwright_compiler.lower.tidy import facts_inside
+from loopwright_compiler.lower.tidy import facts_inside, map_inside
 from loopwright_compiler.pipeline.stage import Numbering, Requirement
 from loopwright_compiler.schedule.state import refusal
 from loopwright_runtime.cuda.target import MOST_THREADS_PER_BLOCK, Architecture
@@ -90,28 +90,26 @@ class _Planner:
     def _kernel(self, launch: Launch) -> Kernel:
         facts = facts_inside(launch, self._facts)
         reductions = Reductions(launch.block, self._numbering, facts)
-        body = _spelled_out(promote_arrays(launch.body, facts), facts, reductions, repeats=False)
+        body = _spelled_out(unroll_further(launch.body, facts), facts, reductions, repeats=False)
         return Kernel(launch.grid, launch.block, *lay_out(body, self._facts))
 
     def _limits(self, kernel: Kernel, has_work: Expr) -> Iterator[Requirement]:
         stage = next((part.stage for part in stmt.statements(kernel) if isinstance(part, Produce)), "")
         names = ", ".join(dict.fromkeys([buffer.name for buffer in kernel.shared.offsets]))
-        fewer = "split the loops that are bound to threads, and bind the inner ones"
+        gpu, fewer = self._architecture, "split the loops that are bound to threads, and bind the inner ones"
         for needed, limit, what, advice in (
             (build.product(kernel.block), MOST_THREADS_PER_BLOCK, "threads", fewer),
             (kernel.block[2], MOST_THREADS_ALONG_Z, "threads along threadIdx.z", fewer),
             (
                 kernel.shared.size,
-                self._architecture.shared_bytes_per_block,
+                gpu.shared_bytes_per_block,
                 f"bytes of shared memory (for {names})",
                 "use smaller tiles, or compute the shared stages further in",
             ),
         ):
             fits = simplify(needed <= limit, self._facts)
             amount = f"{needed.value:,}" if isinstance(needed, Const) else "more" if fits is FALSE else "$0"
-            cause = (
-                f"a block of {stage} needs {amount} {what}, and {self._architecture.name} allows {limit:,}; {advice}"
-            )
+            cause = f"a block of {stage} needs {amount} {what}, and the limit on {gpu.name} is {limit:,}; {advice}"
             if fits is FALSE:
                 raise refusal(cause)
             if fits is not TRUE:
@@ -134,11 +132,8 @@ def _spelled_out(statement: Stmt, facts: Facts, reductions: Reductions, *, repea
                 else:
                     done += [_spelled_out(part, facts, reductions, repeats=repeats) for part in run]
             return block(done)
-        case If(condition, then, otherwise):
-            ways = (then, facts.assume(condition)), (otherwise, facts.assume(~condition))
-            return when(condition, *[_spelled_out(*way, reductions, repeats=repeats) for way in ways])
-    inner, repeats = facts_inside(statement, facts), repeats or isinstance(statement, For)
-    return stmt.map_children(statement, lambda child: _spelled_out(child, inner, reductions, repeats=repeats))
+    repeats = repeats or isinstance(statement, For)
+    return map_inside(statement, facts, lambda child, inner: _spelled_out(child, inner, reductions, repeats=repeats))
 
 
 def _spread(statement: Stmt) -> Launch:

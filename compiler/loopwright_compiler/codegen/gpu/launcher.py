@@ -5,8 +5,9 @@ from typing import Final
 
 from loopwright_compiler.codegen.entry import EXPORTED, Entries, Source, identifier
 from loopwright_compiler.codegen.gpu import calls
-from loopwright_compiler.codegen.gpu.device import MOST_BLOCKS, DeviceCode, Version
+from loopwright_compiler.codegen.gpu.device import DeviceCode, Version
 from loopwright_compiler.codegen.gpu.kernels import Kernel, is_audit
+from loopwright_compiler.codegen.gpu.statements import MOST_BLOCKS
 from loopwright_compiler.codegen.statements import ALIGNMENT, Emitter
 from loopwright_compiler.codegen.text import Function, Module, Value, integer
 from loopwright_compiler.ir import build, stmt
@@ -78,7 +79,7 @@ class Launcher(Entries):
         function.define(f"{EXPORTED}unload", "i32", exported=True)
 
     def embedding(self, ptx: str) -> Source:
-        """The driver compiles a whole library at once, so the general versions get one that waits until it is needed."""
+        """The driver compiles a whole library at once, so general versions wait in a second until needed."""
         general = [version.name for _, *others in self._kernels for version in others]
         usual = ptx[: ptx.index(f".visible .entry {general[0]}(")] if general else ptx
         data = [_string("@ptx.whole", ptx), *([_string("@ptx.usual", usual)] if general else [])]

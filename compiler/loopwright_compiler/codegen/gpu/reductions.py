@@ -7,16 +7,17 @@ They are spelled out as ordinary statements, with two operations that only a GPU
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Final, TypeAlias
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.expr import ONE, ZERO, Buffer, Const, Expr, Load, Op, Reducer, Var
+from loopwright_compiler.ir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Reducer, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.folds import combined
 from loopwright_compiler.ir.simplify import proves
 from loopwright_compiler.ir.stmt import (
+    NOTHING,
     THREAD_INDICES,
     Allocate,
     AllReduce,
@@ -57,11 +58,16 @@ def _store(states: Sequence[State], values: Sequence[Sequence[Expr]]) -> Stmt:
 
 @dataclass(frozen=True, slots=True)
 class _Team:
-    """`width` threads whose numbers in the block lie `stride` apart. This thread is their number `member`."""
+    """`width` threads whose numbers in the block lie `stride` apart. This thread is their number `member`.
 
+    They differ along a run of neighbouring `axes`. Unless the team `may_shuffle`, it meets only in shared memory.
+    """
+
+    axes: slice
     member: Expr
     width: Expr
     stride: Expr
+    may_shuffle: bool = True
 
     @property
     def is_regular(self) -> bool:
@@ -84,30 +90,30 @@ class Reductions:
         """The group's elements share their barriers. `repeats` says that it is inside a loop."""
         first = group[0]
         states = [tuple([Load(buffer, part.indices) for buffer in part.buffers]) for part in group]
-        steps = [self._along(axes, states, first.reducer, repeats) for axes in self._runs(first.axes)]
+        steps = [self._along(team, states, first.reducer, repeats) for team in self._teams(first.axes)]
         return tidy(block(steps), self._facts)
 
-    def _runs(self, axes: Sequence[Var]) -> Iterator[slice]:
-        """Each run of neighbouring axes is reduced at once."""
+    def _teams(self, axes: Sequence[Var]) -> Iterator[_Team]:
+        """One for each run of neighbouring axes, to be reduced in turn."""
         is_taken = [index in axes or extent is ONE for index, extent in zip(THREAD_INDICES, self._shape, strict=True)]
-        for taken, members in groupby(range(3), is_taken.__getitem__):
-            run = list(members)
-            if taken and any(self._shape[axis] is not ONE for axis in run):
-                yield slice(run[0], run[-1] + 1)
+        runs = [list(members) for taken, members in groupby(range(3), is_taken.__getitem__) if taken]
+        for number, run in enumerate([slice(run[0], run[-1] + 1) for run in runs]):
+            extents, stride = self._shape[run], build.product(self._shape[: run.start])
+            team = _Team(run, _numbered(THREAD_INDICES[run], extents), build.product(extents), stride)
+            if team.width is not ONE:
+                # Later teams hold equal values, and must round alike even if warps divide them at other members.
+                yield replace(team, may_shuffle=not number or team.is_regular)
 
-    def _along(self, axes: slice, states: list[State], reducer: Reducer, repeats: bool) -> Stmt:
-        extents = self._shape[axes]
-        stride = build.product(self._shape[: axes.start])
-        team = _Team(_numbered(THREAD_INDICES[axes], extents), build.product(extents), stride)
-        span = team.width * stride
+    def _along(self, team: _Team, states: list[State], reducer: Reducer, repeats: bool) -> Stmt:
+        span = team.width * team.stride
         if proves(self._facts, self._threads <= WARP) or (isinstance(span, Const) and WARP % span.value == 0):
             return self._within_warp(team, states, reducer)
-        slots = self._shape_of_slots(team, axes)
+        slots = self._shape_of_slots(team)
         count = min(self._facts.upper(build.product(slots)), MOST_THREADS_PER_BLOCK)
         step = max(_MOST_EXCHANGED_BYTES // int(count * sum(element.dtype.bytes for element in states[0])), 1)
         groups = [states[start : start + step] for start in range(0, len(states), step)]
-        exchanges = [self._between_warps(team, axes, group, reducer, repeats) for group in groups]
-        return block([self._gather(team, states, reducer), *exchanges])
+        exchanges = [self._between_warps(team, group, reducer, repeats) for group in groups]
+        return block([self._gather(team, states, reducer) if team.may_shuffle else NOTHING, *exchanges])
 
     def _fresh(self, states: list[State], role: str, place: tuple[Expr, ...] = ()) -> list[State]:
         buffers = [self._numbering.buffer(f"{element.buffer.name}.{role}", element.dtype) for element in states[0]]
@@ -140,32 +146,34 @@ class Reductions:
         first = self._lane - team.member * team.stride
         return block([gather, _store(states, self._shuffled("shuffle_from", states, first))])
 
-    def _shape_of_slots(self, team: _Team, axes: slice) -> tuple[Expr, ...]:
+    def _shape_of_slots(self, team: _Team) -> tuple[Expr, ...]:
         """Each team has a slot for every warp that it reaches into."""
         span = team.width * team.stride
         warps = span // WARP if team.is_regular else (span - team.stride) // WARP + 2
-        return build.product(self._shape[axes.stop :]), build.minimum(warps, team.width), team.stride
+        count = build.minimum(warps, team.width) if team.may_shuffle else team.width
+        return build.product(self._shape[team.axes.stop :]), count, team.stride
 
-    def _between_warps(self, team: _Team, axes: slice, states: list[State], reducer: Reducer, repeats: bool) -> Stmt:
-        shape = self._shape_of_slots(team, axes)
+    def _between_warps(self, team: _Team, states: list[State], reducer: Reducer, repeats: bool) -> Stmt:
+        shape, axes = self._shape_of_slots(team), team.axes
+        shares_warps = team.stride < WARP if team.may_shuffle else FALSE
         inner, outer = [_numbered(THREAD_INDICES[s], self._shape[s]) for s in (slice(axes.start), slice(axes.stop, 3))]
         if team.is_regular:
-            own, count = team.member // build.maximum(WARP // team.stride, 1), shape[1]
+            own, count = team.member // build.maximum(Const(WARP) // team.stride, 1), shape[1]
         else:
             first = self._thread - team.member * team.stride
             last = first + (team.width - 1) * team.stride
-            own = build.select(team.stride < WARP, self._thread // WARP - first // WARP, team.member)
-            count = build.select(team.stride < WARP, last // WARP - first // WARP + 1, team.width)
+            own = build.select(shares_warps, self._thread // WARP - first // WARP, team.member)
+            count = build.select(shares_warps, last // WARP - first // WARP + 1, team.width)
         written = self._fresh(states, "partial", (outer, own, inner))
 
         def partials(slot: Expr) -> list[State]:
             return [tuple([Load(e.buffer, (e.children[0], outer, slot, inner)) for e in state]) for state in written]
 
-        leads = (self._lane < team.stride) | (team.member <= 0)
+        leads = ~shares_warps | (self._lane < team.stride) | (team.member <= 0)
         publish = Produce(written[0][0].buffer.name, when(leads, _store(written, states)))
         if team.is_regular and team.stride is ONE and isinstance(count, Const) and count.value > _MOST_READ_IN_TURN:
             width = Const(1 << (count.value - 1).bit_length())
-            second = _Team(self._lane % width, width, ONE)
+            second = _Team(axes, self._lane % width, width, ONE)
             nothing = _store(states, [reducer.identity] * len(states))
             take = when(second.member < count, _store(states, partials(second.member)), nothing)
             collect = [take, self._within_warp(second, states, reducer)]

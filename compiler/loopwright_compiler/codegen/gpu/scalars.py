@@ -7,18 +7,18 @@ basic block, and so do their stores, which lets LLVM join those that `alignment`
 from collections.abc import Iterator, Sequence
 from typing import cast
 
+from loopwright_compiler.codegen.gpu.accesses import all_nodes
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import Const, Expr, Op
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.simplify import simplify
-from loopwright_compiler.ir.stmt import Block, If, Lanes, Let, Stmt, Store, block, when
-from loopwright_compiler.ir.walk import nodes
-from loopwright_compiler.lower.tidy import tidy
+from loopwright_compiler.ir.stmt import Block, If, Lanes, Stmt, Store, block, when
+from loopwright_compiler.lower.tidy import tidy, tidy_at
 
 
 def as_scalars(lanes: Lanes, facts: Facts) -> Stmt:
     guarded = when(lanes.variable < lanes.count, lanes.body)
-    copies = [tidy(Let(lanes.variable, Const(n), Const(lanes.width), guarded), facts) for n in range(lanes.width)]
+    copies = [tidy_at(guarded, {lanes.variable: Const(n)}, facts) for n in range(lanes.width)]
     copies = [copy for copy in copies if not stmt.is_nothing(copy)]
     tests = _strongest([test for copy in reversed(copies) for test in _guards(copy)], facts)
     if len(copies) < 2 or not tests:
@@ -30,9 +30,8 @@ def as_scalars(lanes: Lanes, facts: Facts) -> Stmt:
 
 def _guards(root: Stmt) -> Iterator[Expr]:
     """The conditions on indices that stand between a lane and its reads or writes."""
-    parts = list(stmt.statements(root))
-    conditions = [part.condition for part in parts if isinstance(part, If) and stmt.is_nothing(part.otherwise)]
-    for node in nodes([expr for part in parts for expr in stmt.expressions(part)]):
+    conditions = [s.condition for s in stmt.statements(root) if isinstance(s, If) and stmt.is_nothing(s.otherwise)]
+    for node in all_nodes(root):
         match node:
             case Op("select", (condition, then, otherwise)) if bool(then.buffers) != bool(otherwise.buffers):
                 conditions.append(condition if then.buffers else ~condition)

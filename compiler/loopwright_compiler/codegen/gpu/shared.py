@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
 from math import inf
-from typing import Final
+from typing import Final, TypeAlias
 
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import ZERO, Buffer, Expr
@@ -16,20 +16,22 @@ SHARED_ALIGNMENT: Final = 16
 _WORTH_SAVING: Final = 16 << 10
 """Using a dead buffer's bytes again costs a barrier. Up to this size, saving them would not fit more blocks."""
 
+Span: TypeAlias = tuple[Expr, Expr]
+
 
 @dataclass(frozen=True, slots=True)
 class SharedMemory:
+    shapes: Mapping[Buffer, tuple[Expr, ...]]
     offsets: Mapping[Buffer, Expr]
     size: Expr
 
 
 def lay_out(body: Stmt, facts: Facts) -> tuple[Stmt, SharedMemory]:
     """Returns the body with the barriers that the layout needs."""
+    shapes = {s.buffer: s.shape for s in stmt.statements(body) if isinstance(s, Allocate) and s.scope == "shared"}
     sizes = {
-        part.buffer: build.ceil_divide(build.product(part.shape) * part.buffer.dtype.bytes, SHARED_ALIGNMENT)
-        * SHARED_ALIGNMENT
-        for part in stmt.statements(body)
-        if isinstance(part, Allocate) and part.scope == "shared"
+        buffer: build.ceil_divide(build.product(shape) * buffer.dtype.bytes, SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+        for buffer, shape in shapes.items()
     }
     is_small = len(sizes) < 2 or facts.upper(build.linear([(size, 1) for size in sizes.values()])) <= _WORTH_SAVING
     lives = {} if is_small else _Lives(body).spans
@@ -41,16 +43,27 @@ def lay_out(body: Stmt, facts: Facts) -> tuple[Stmt, SharedMemory]:
 
     offsets, ends = dict[Buffer, Expr](), dict[Buffer, Expr]()
     for buffer, size in sizes.items():
-        offsets[buffer] = simplify(build.maximum(ZERO, *[ends[b] for b in ends if coexist(b, buffer)]), facts)
+        taken = [(offsets[other], ends[other]) for other in ends if coexist(other, buffer)]
+        offsets[buffer] = _first_gap(taken, size, facts)
         ends[buffer] = offsets[buffer] + size
     overlaid = {
         buffer
         for one, other in combinations(sizes, 2)
-        if not coexist(one, other) and not facts.at_most(ends[one], offsets[other])
+        if not coexist(one, other) and not _are_apart((offsets[one], ends[one]), (offsets[other], ends[other]), facts)
         for buffer in (one, other)
     }
     total = simplify(build.maximum(ZERO, *ends.values()), facts)
-    return _fenced(body, overlaid) if overlaid else body, SharedMemory(offsets, total)
+    return _fenced(body, overlaid) if overlaid else body, SharedMemory(shapes, offsets, total)
+
+
+def _are_apart(one: Span, other: Span, facts: Facts) -> bool:
+    return facts.at_most(one[1], other[0]) or facts.at_most(other[1], one[0])
+
+
+def _first_gap(taken: list[Span], size: Expr, facts: Facts) -> Expr:
+    starts = [ZERO, *[end for _, end in taken]]
+    free = (start for start in starts if all(_are_apart((start, start + size), span, facts) for span in taken))
+    return next(free, build.maximum(*starts))
 
 
 def _written(statement: Stmt) -> set[Buffer]:

@@ -37,6 +37,15 @@ class ThreadValues(Values):
     ) -> None:
         super().__init__(function, isa, fold)
         self.facts, self.widths, self._alignment = facts, widths, alignment
+        self.depths: dict[Var, int] = {}
+        """For each variable, the number of loops down to the one that changes it."""
+
+    def is_ready(self, index: Expr) -> bool:
+        """Whether it can be computed here, and reads nothing."""
+        return not index.from_data and all(variable in self._known for variable in index.variables)
+
+    def depth(self, expr: Expr) -> int:
+        return max([self.depths.get(variable, 0) for variable in expr.variables], default=0)
 
     @contextmanager
     def knowing(self, facts: Facts) -> Iterator[None]:
@@ -60,9 +69,11 @@ class ThreadValues(Values):
             case Sum(((atom, coefficient),), 0):
                 return function.binary("mul", self.narrow(atom), self.narrow(Const(coefficient)))
             case Sum(terms, offset):
-                # Outer variables come first, so each partial sum is shared, and can leave the inner loops.
-                parts = (terms, ()) if offset else (terms[:-1], terms[-1:])
-                return function.binary("add", *[self.narrow(build.from_parts(p, 0 if p else offset)) for p in parts])
+                # What changes most often is added last, so each partial sum is shared, and can leave the inner loops.
+                last = (
+                    Const(offset) if offset else build.from_parts((max(terms[::-1], key=lambda t: self.depth(t[0])),))
+                )
+                return function.binary("add", self.narrow(index - last), self.narrow(last))
             case Op("mul", factors):
                 return reduce(lambda a, b: function.binary("mul", a, b), map(self.narrow, factors))
             case Op("min" | "max" | "floordiv" | "mod") if self._has_narrow_operands(index):

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Final, TypeAlias
 
+from loopwright_compiler.codegen.gpu.accesses import all_nodes
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import TRUE, Buffer, Const, Expr, Fold, Op, Sum, Var
 from loopwright_compiler.ir.stmt import BLOCK_INDICES, THREAD_INDICES, For, Launch, Let
-from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.language.tree import INDEX
 from loopwright_runtime.dtypes import F64
 
@@ -49,7 +49,7 @@ class Widths:
     def __init__(self, launch: Launch, shapes: Mapping[Buffer, tuple[Expr, ...]], sizes: Iterable[Var]) -> None:
         self._bounds: dict[Expr, Bound | None] = {size: {(size,): 1} for size in sizes}
         parts = list(stmt.statements(launch))
-        everything = list(nodes([expr for part in parts for expr in stmt.expressions(part)]))
+        everything = list(all_nodes(launch))
         ends = list(zip((*BLOCK_INDICES, *THREAD_INDICES), (*launch.grid, *launch.block), strict=True))
         ends += [(part.variable, part.value) for part in parts if isinstance(part, Let)]
         ends += [(part.variable, end) for part in parts if isinstance(part, For) for end in (part.start, part.stop)]

@@ -1,0 +1,3 @@
+from tests.gpu.conftest import cuda
+
+__all__ = ["cuda"]
