@@ -47,6 +47,8 @@ ON_CPUS = [
         "unroll fewer",
     ),
     ('Out.bind(row, "threadIdx.x")', "bind is for GPUs", "use parallel and vectorize"),
+    ("Plus.compute_at(Out, row); Plus.pipeline(2)", "pipeline is for GPUs", "remove this step"),
+    ("Plus.swizzle()", "swizzle is for GPUs", "remove this step"),
     ("Out.inline()", "Out is a result", "cache_write"),
     ("Out.layout(column, row)", "Out is a result", "cache_write"),
     ("Dot.inline(); Dot.parallel(m)", "line 2 inlined Dot", "remove that step"),
@@ -76,7 +78,22 @@ ON_CPUS = [
 
 BLOCKS = 'Out.bind(row, "blockIdx.x"); '
 THREADS = BLOCKS + 'a, b = Out.split(column, 32); Out.bind(b, "threadIdx.x"); '
+SHARED = THREADS + "Plus.compute_at(Out, a); "
 ON_GPUS = [
+    ("Out.pipeline(2)", "Out is a result", "cache_write"),
+    ("Plus.pipeline(0)", "cannot have 0 stages", "from 1 to 16"),
+    ("Plus.pipeline(2)", "Plus is in no launch", 'store_in("shared")'),
+    ("Plus.pipeline(2); Plus.inline()", "an inlined stage has no loops or storage", "remove the earlier steps"),
+    (SHARED + "Plus.pipeline(2); Plus.pipeline(3)", "line 6 already applies pipeline", "remove one"),
+    (THREADS + "Plus.compute_at(Out, b); Plus.pipeline(2)", "Plus is in local memory", 'store_in("shared")'),
+    (THREADS + "Plus.compute_at(Out, row); Plus.pipeline(2)", "whose steps all run at once", "a serial loop"),
+    (SHARED + "Plus.store_at(Out, row); Plus.pipeline(2)", "cannot be stored further out", "remove this step"),
+    (SHARED + "Dot.compute_at(Out, a); Plus.pipeline(2)", "needs Dot, which is computed only", "inline Dot"),
+    (SHARED + "Plus.swizzle(rows=0)", "cannot change every 0 rows", "from 1 to"),
+    (SHARED + "f = Plus.fuse(m, n); Plus.layout(f); Plus.swizzle()", "stored as one row", "split its loop"),
+    (THREADS + "Plus.compute_at(Out, b); Plus.swizzle()", "Plus is in local memory", 'store_in("shared")'),
+    ('a, b = Out.split(row, 65); Out.bind(b, "threadIdx.z")', "65 threads along threadIdx.z", "threadIdx.x"),
+    ('a, b = Out.split(row, 2); Out.bind(a, "vthread")', "has no constant bound", "split it"),
     ('Out.bind(row, "thread.x")', "there is no index 'thread.x'", "threadIdx.x"),
     ('Out.bind(row, "threadIdx.y"); Out.bind(column, "threadIdx.y")', "cannot share an index", "use another index"),
     ('Dot.bind(k, "blockIdx.x")', "cannot be bound to blockIdx.x", "rfactor"),
