@@ -34,7 +34,7 @@ def finished(http, job):
 
 
 def test_a_posted_operator_becomes_a_kernel_that_survives_a_restart():
-    with serving() as (process, http):
+    with serving("--target", "cpu") as (process, http):
         assert len(http.get("/v1/workers").json()["items"]) == 1
         job = finished(http, http.post("/v1/jobs", json=KEY | {"budget_seconds": 2}).json())
         assert job["state"] == "succeeded", job
@@ -53,7 +53,7 @@ def test_a_posted_operator_becomes_a_kernel_that_survives_a_restart():
 
 
 def test_a_worker_that_dies_is_replaced():
-    with serving() as (process, http):
+    with serving("--target", "cpu") as (process, http):
         (worker,) = eventually(lambda: children(process.pid))
         os.kill(worker, signal.SIGKILL)
         answer = http.post("/v1/kernels/resolve", json=KEY | {"wait_seconds": 60})

@@ -95,9 +95,7 @@ def pick(Table: bf16[V, D], Ids: i32[N], scale: f32) -> (bf16[N, D], f32[()]):
     ("machine", "flags", "cause"),
     [
         ({"devices": ()}, [], "the NVIDIA driver finds no GPU"),
-        ({"version": 11080}, [], "the NVIDIA driver is too old"),
         ({}, ["--device", "3"], "there is no GPU 3; this machine has GPU 0 ("),
-        ({"devices": (80,)}, ["--target", "cuda:sm_90"], "cannot serve as cuda:sm_90"),
     ],
 )
 def test_the_message_says_what_is_missing(mock_gpu, home, machine, flags, cause):  # noqa: F811

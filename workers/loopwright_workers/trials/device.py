@@ -101,7 +101,7 @@ class Call(ABC):
         self._call = partial(kernel, **given, out=out if manifest.returns_tuple else out[0])
 
     def once(self) -> float:
-        """Call it on a poisoned workspace, and give the seconds, which may be too many."""
+        """Call it on a poisoned workspace, and give the seconds. They include the host's time to make the call."""
         self._workspace.fill(self._poison)
         with alarm(self.limit_seconds):
             return self._once()

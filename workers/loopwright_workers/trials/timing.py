@@ -30,6 +30,9 @@ _MOST_SAMPLES: Final = 9
 _FEWEST_PAIRS: Final = 2
 _MOST_PAIRS: Final = 41
 
+_LEAST_RACE_SECONDS: Final = 0.04
+"""A shorter race can lie wholly within one disturbance, and this is little next to what compiling a candidate took."""
+
 _LOST_AFTER: Final = ((3, 1.05), (5, 1.0), (9, 0.985), (15, 0.975))
 """A race is given up once it has this many pairs, and their median ratio is above this."""
 
@@ -88,10 +91,10 @@ def challenge(challenger: Stopwatch, winner: Stopwatch, allowance_seconds: float
 
 def race(challenger: Stopwatch, winner: Stopwatch, allowance_seconds: float) -> Measured:
     """Time two kernels in turn until the verdict is clear, or the allowance is spent."""
-    deadline = challenger.clock() + allowance_seconds
+    started = challenger.clock()
     samples: list[float] = []
     ratios: list[float] = []
-    while len(ratios) < _FEWEST_PAIRS or not (_is_decided(ratios) or challenger.clock() > deadline):
+    while len(ratios) < _FEWEST_PAIRS or not _is_over(ratios, challenger.clock() - started, allowance_seconds):
         # Who goes first alternates, so that a steady drift favours neither.
         order = (winner, challenger) if len(ratios) % 2 == 0 else (challenger, winner)
         seconds = {watch: watch.sample() for watch in order}
@@ -100,11 +103,16 @@ def race(challenger: Stopwatch, winner: Stopwatch, allowance_seconds: float) -> 
     return Measured(median(samples), len(samples), median(ratios), len(ratios), _is_faster(ratios, deviations=1.7))
 
 
+def _is_over(ratios: Sequence[float], seconds: float, allowance_seconds: float) -> bool:
+    is_spent = seconds > allowance_seconds or len(ratios) == _MOST_PAIRS
+    return is_spent or (seconds >= _LEAST_RACE_SECONDS and _is_decided(ratios))
+
+
 def _is_decided(ratios: Sequence[float]) -> bool:
     pairs, ratio = len(ratios), median(ratios)
     lost = min(ratios) > 1.05 or any(pairs >= enough and ratio > bound for enough, bound in _LOST_AFTER)
     won = (pairs >= 4 and max(ratios) < 0.85) or (pairs >= 8 and _is_faster(ratios, deviations=2.7))
-    return lost or won or pairs == _MOST_PAIRS
+    return lost or won
 
 
 def _is_faster(ratios: Sequence[float], deviations: float) -> bool:

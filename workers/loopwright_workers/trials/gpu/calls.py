@@ -53,17 +53,21 @@ class GpuCall(Call):
         kernel = Kernel(artifact, lambda _: program)
         super().__init__(artifact, kernel, arguments, outputs, workspace=program.workspace, prepared=program.prepared)
 
+    def once(self) -> float:
+        """Copying a large result takes far longer than computing it, so that is outside the limit."""
+        for buffer in self._buffers:
+            buffer.upload()
+        seconds = super().once()
+        for buffer in self._buffers:
+            buffer.download()
+        return seconds
+
     def _as_argument(self, output: Buffer) -> Buffer:
         return output
 
     def _once(self) -> float:
-        for buffer in self._buffers:
-            buffer.upload()
         self._program.steps.clear()
-        seconds = self._timer.time(self._call)
-        for buffer in self._buffers:
-            buffer.download()
-        return seconds
+        return self._timer.time(self._call)
 
     def _repeat(self, calls: int) -> float:
         size = min(1 << (calls.bit_length() - 1), _MOST_CALLS_PER_GRAPH)  # Few sizes, so few graphs to build.
