@@ -87,17 +87,29 @@ def _threads_meet(root: Stmt, shared: frozenset[Buffer]) -> bool:
 def _stretches(statement: Stmt, facts: Facts, shared: frozenset[Buffer]) -> Stmt:
     if isinstance(statement, Block | If | Produce) or _threads_meet(statement, shared):
         return map_inside(statement, facts, lambda child, inner: _stretches(child, inner, shared))
-    test = _agreeable([wish.condition for wish in _wishes(statement, facts, None, in_stretch=True)], facts)
-    if not test or 2 * weight(statement, facts) > _ALLOWANCE:
-        return _partition(statement, facts, _ALLOWANCE)
-    return _branches(statement, [build.all_of(test)], facts, _ALLOWANCE)
+    wishes = _wishes(statement, facts, None, in_stretch=True)
+    test = build.all_of(_agreeable([wish.condition for wish in wishes], facts))
+    # A border's tests cost a GPU little, so they are worth a copy only if that is rid of them all.
+    if not all(wish.fills_tile for wish in wishes) and _tests_border(tidy(statement, facts.assume(test))):
+        test = _whole_tiles(wishes, facts)
+    is_copied = test is not TRUE and 2 * weight(statement, facts) <= _ALLOWANCE
+    return _branches(statement, [test], facts, _ALLOWANCE) if is_copied else _partition(statement, facts, _ALLOWANCE)
+
+
+def _tests_border(root: Stmt) -> bool:
+    exprs = tuple([expr for store in statements(root) if isinstance(store, Store) for expr in expressions(store)])
+    return bool(_split(_border_conditions(exprs, None), fills_tile=False))
+
+
+def _whole_tiles(wishes: list[_Wish], facts: Facts) -> Expr:
+    return build.all_of(_agreeable([wish.condition for wish in wishes if wish.fills_tile], facts))
 
 
 def _whole_vectors(statement: Stmt, facts: Facts) -> Stmt:
     """A GPU has no masked loads, so even at a border each vector that is whole gets a copy of its own."""
     if not isinstance(statement, Lanes):
         return map_inside(statement, facts, _whole_vectors)
-    test = build.all_of(_agreeable([wish.condition for wish in _wishes(statement, facts, None)], facts))
+    test = _whole_tiles(_wishes(statement, facts, None), facts)
     if test is TRUE or weight(statement, facts) > _LIGHT_VECTOR:
         return statement
     return when(test, tidy(statement, facts.assume(test)), tidy(statement, facts.assume(~test)))

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from loopwright_compiler.ir.expr import Buffer, Expr, Var
+from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.stmt import (
     NOTHING,
     Allocate,
@@ -59,7 +60,8 @@ class Pipelining:
         on_chip = frozenset([statement.buffer for statement in statements(launch) if isinstance(statement, Allocate)])
 
         def visit(statement: Stmt, repeats: bool) -> Stmt:
-            statement = map_children(statement, lambda child: visit(child, repeats or isinstance(statement, For)))
+            is_long = isinstance(statement, For) and Facts().upper(statement.stop - statement.start) > 1
+            statement = map_children(statement, lambda child: visit(child, repeats or is_long))
             if isinstance(statement, For) and statement.variable in self.loops:
                 return self._loop(statement, on_chip, repeats=repeats)
             return statement
