@@ -34,9 +34,12 @@ def _on_floats(function: Function, name: str, operands: Sequence[Value], dtype: 
         case "min" | "max":
             if not first.name.startswith("%"):
                 first, last = last, first
-            # This is x86's own min or max, and passes on a NaN in `first`. The second test folds away for a constant.
+            # This is x86's own min or max, and passes on a NaN in `first`. One in `last` sets every bit, which makes a
+            # NaN without a blend. That test folds away for a constant.
             better = function.compare("fcmp olt" if name == "min" else "fcmp ogt", last, first)
-            return function.select(function.compare("fcmp uno", last, last), last, function.select(better, last, first))
+            bits = function.convert("bitcast", function.select(better, last, first), f"i{dtype.bits}")
+            spoiled = function.convert("sext", function.compare("fcmp uno", last, last), bits.element)
+            return function.convert("bitcast", function.binary("or", bits, spoiled), first.element)
     return function.intrinsic(f"{_FLOAT_INTRINSICS[name]}.{first.suffix}", first, *operands)
 
 

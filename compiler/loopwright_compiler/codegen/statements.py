@@ -11,9 +11,10 @@ from loopwright_compiler.codegen.invariants import changed_buffers, invariants
 from loopwright_compiler.codegen.lanes import Storage, Vector
 from loopwright_compiler.codegen.memory import Mask, dense_start, has_masked_access
 from loopwright_compiler.codegen.text import Function, Module, Value, element_type, integer, like, memory_type
+from loopwright_compiler.codegen.transpose import Neighbours
 from loopwright_compiler.codegen.values import Values
 from loopwright_compiler.ir import build, stmt
-from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Buffer, Const, Expr, Fold, Load, Var
+from loopwright_compiler.ir.expr import FAULT_FLAG, ONE, ZERO, Buffer, Const, Expr, Fold, Load, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.folds import as_statement
 from loopwright_compiler.ir.stmt import Allocate, Block, For, If, Lanes, Let, Produce, Stmt, Store
@@ -85,9 +86,16 @@ class Emitter:
             case Store(writes):
                 for write, value in zip(writes, [values.of(write.value) for write in writes], strict=True):
                     values.store(write.buffer, write.indices, value)
+            case stmt.Prefetch(buffer, indices):
+                values.prefetch(buffer, indices)
             case Block(parts):
+                beside, outer = Neighbours(parts), values.neighbours
                 for part in parts:
+                    values.neighbours = (
+                        beside if isinstance(part, Lanes) else outer if values.vector else Neighbours(())
+                    )
                     self.emit(part)
+                values.neighbours = outer
             case If():
                 self._branch(statement)
             case For(kind="parallel") if self.pool and self._target.threads > 1:
@@ -165,6 +173,9 @@ class Emitter:
 
     def _lanes(self, statement: Lanes) -> None:
         values, variable, count, body = self.values, statement.variable, statement.count, statement.body
+        if count is ONE and statement.variable not in stmt.free_variables(body):
+            self.emit(body)
+            return
         if self._is_better_as_loop(statement):
             self._loop(variable, integer(0), values.of(count), body)
             return

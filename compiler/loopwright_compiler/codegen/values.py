@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from loopwright_compiler.codegen import arithmetic, math, memory
 from loopwright_compiler.codegen.dot import pairwise_dot
 from loopwright_compiler.codegen.lanes import Storage, Vector
 from loopwright_compiler.codegen.memory import Address, Mask
 from loopwright_compiler.codegen.text import Function, Value, element_type, integer, like, literal, memory_type, vector
+from loopwright_compiler.codegen.transpose import Neighbours, load_columns
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Buffer, Const, Expr, Fold, Load, Op, Sum, Var
 from loopwright_compiler.ir.walk import nodes
@@ -37,6 +38,8 @@ class Values:
         self.vector: Vector | None = None
         self._known: dict[Hashable, Value] = {}
         self._clock = 0
+        self.neighbours = Neighbours(())
+        """The statements beside the vectorized one that is being emitted."""
         self._changed: dict[Buffer, int] = {}
 
     # What is known
@@ -318,12 +321,56 @@ class Values:
         storage = self.storage[buffer]
         if lanes:
             mask = Mask((True,) * lanes.width) if storage.in_registers else lanes.mask
-            value = memory.load(self.function, self._address(buffer, indices, lanes), mask, self._isa)
+            address = self._address(buffer, indices, lanes)
+            is_plain = (
+                not mask.test
+                and not storage.in_registers
+                and abs(address.offsets[-1] - address.offsets[0]) > lanes.width
+            )
+            column = self._column(Load(buffer, indices), address, lanes) if is_plain else None
+            value = column or memory.load(self.function, address, mask, self._isa)
         else:
             position = storage.position(indices)
             pointer = self._pointer(buffer, position)
             value = self.function.load(memory_type(buffer.dtype), 0, pointer, self._aligned_to(buffer, position))
         return self.function.compare("icmp ne", value, 0) if buffer.dtype is BOOL else value
+
+    def _column(self, load: Load, address: Address, lanes: Vector) -> Value | None:
+        """A strided load, out of a transposition that also serves its neighbours."""
+
+        def key(distance: int) -> Hashable:
+            offsets = tuple([offset + distance for offset in address.offsets])
+            return replace(address, offsets=offsets), lanes.mask, self._changed.get(load.buffer, 0)
+
+        if key(0) not in self._known and (run := self.neighbours.run_around(load, self.storage[load.buffer], lanes)):
+            self._known.update(
+                zip(map(key, run), load_columns(self.function, address, lanes.mask.possible, run), strict=True)
+            )
+        return self._known.get(key(0))
+
+    def prefetch(self, buffer: Buffer, indices: tuple[Expr, ...]) -> None:
+        """Asks once for each cache line's worth of what the lanes, and the statements around this one, point to."""
+        function, position = self.function, self.storage[buffer].position(indices)
+        if self.vector and self.varies(position):
+            same, known, rest = self.vector.separate(position)
+            offsets = [offset for offset, is_on in zip(known, self.vector.mask.possible, strict=True) if is_on]
+        else:
+            terms, offset = build.linear_parts(position)
+            same, offsets, rest = build.from_parts(terms), [offset], ZERO
+        if rest is not ZERO:
+            scattered = self.of(position)
+            for lane in range(scattered.lanes):
+                steps = function.let("i64", 0, f"extractelement {scattered}, i32 {lane}")
+                memory.prefetch(
+                    function, function.offset(self.storage[buffer].pointer, memory_type(buffer.dtype), steps)
+                )
+            return
+        base, per_line = self._pointer(buffer, same), memory.LINE_BYTES // buffer.dtype.bytes
+        for offset in offsets:
+            self._remembered(
+                ("prefetched", base, offset // per_line),
+                partial(memory.prefetch, function, base, offset * buffer.dtype.bytes),
+            )
 
     def _crowds_registers(self, buffer: Buffer, value: Value) -> bool:
         """LLVM reorders the unrolled steps of a large tile until it has to spill. The order as written never does."""
@@ -331,6 +378,12 @@ class Values:
         is_whole_register = value.lanes * buffer.dtype.bytes == self._isa.vector_bytes and buffer.dtype.bytes >= 4
         is_large = isinstance(count, Const) and count.value >= value.lanes * self._isa.vector_registers / 2
         return is_whole_register and is_large and value.name.startswith("%")
+
+    def _release_operands(self, tile: Storage, indices: tuple[Expr, ...], lanes: Vector) -> None:
+        """After a step of a tile that leaves few registers, loading an operand again costs less than keeping it."""
+        count, position = build.product(tile.shape), tile.position(indices) - lanes.variable
+        if position + lanes.width is count and count.value > lanes.width * self._isa.vector_registers * 0.6:
+            self.forget(*[buffer for buffer, storage in self.storage.items() if not storage.in_registers])
 
     def store(self, buffer: Buffer, indices: tuple[Expr, ...], value: Value) -> None:
         function, storage, lanes = self.function, self.storage[buffer], self.vector
@@ -342,6 +395,7 @@ class Values:
             mask = Mask((True,) * lanes.width)
             if self._crowds_registers(buffer, value):
                 value = function.pinned(value, self._isa)
+                self._release_operands(storage, indices, lanes)
         if buffer.dtype is BOOL:
             value = function.convert("zext", value, "i8")
         if lanes:

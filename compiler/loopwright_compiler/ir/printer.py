@@ -17,6 +17,7 @@ from loopwright_compiler.ir.stmt import (
     Lanes,
     Launch,
     Let,
+    Prefetch,
     Produce,
     Region,
     Stmt,
@@ -140,6 +141,8 @@ class _Printer:
             case Store(writes):
                 targets = ", ".join([self.text(Load(write.buffer, write.indices)) for write in writes])
                 yield f"{indent}{targets} = {self._list(tuple([write.value for write in writes]))}"
+            case Prefetch(buffer, indices):
+                yield f"{indent}prefetch {self.text(Load(buffer, indices))}"
             case Block(parts):
                 for part in parts:
                     yield from self.lines(part, depth)

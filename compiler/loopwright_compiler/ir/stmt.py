@@ -34,6 +34,14 @@ class Store:
 
 
 @dataclass(frozen=True, slots=True)
+class Prefetch:
+    """Starts an element on its way into the cache, and has no other effect. The indices may lie anywhere."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Block:
     statements: tuple[Stmt, ...]
 
@@ -168,7 +176,7 @@ class Wait:
     pending: int
 
 
-Leaf: TypeAlias = Store | Barrier | AllReduce | Copy | Commit | Wait
+Leaf: TypeAlias = Store | Prefetch | Barrier | AllReduce | Copy | Commit | Wait
 Stmt: TypeAlias = Leaf | Block | If | For | Lanes | Let | Allocate | Produce | Launch
 
 BLOCK_INDICES: Final = tuple([Var((1 << 15) + n, f"blockIdx.{axis}") for n, axis in enumerate("xyz")])
@@ -194,7 +202,7 @@ def when(condition: Expr, then: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
 
 def children(statement: Stmt) -> tuple[Stmt, ...]:
     match statement:
-        case Store() | Barrier() | AllReduce() | Copy() | Commit() | Wait():
+        case Store() | Prefetch() | Barrier() | AllReduce() | Copy() | Commit() | Wait():
             return ()
         case Block(statements):
             return statements
@@ -205,7 +213,7 @@ def children(statement: Stmt) -> tuple[Stmt, ...]:
 
 def map_children(statement: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
     match statement:
-        case Store() | Barrier() | AllReduce() | Copy() | Commit() | Wait():
+        case Store() | Prefetch() | Barrier() | AllReduce() | Copy() | Commit() | Wait():
             return statement
         case Block(statements):
             return block([change(part) for part in statements])
@@ -241,7 +249,7 @@ def expressions(statement: Stmt) -> tuple[Expr, ...]:
             return shape
         case Launch(grid, threads):
             return (*grid, *threads)
-        case AllReduce(_, indices):
+        case AllReduce(_, indices) | Prefetch(_, indices):
             return indices
         case Copy(target, source, condition):
             return (*target.indices, *source.indices, condition)
@@ -265,7 +273,7 @@ def map_expressions(statement: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             return replace(statement, count=change(count))
         case Let(_, value, stop):
             return replace(statement, value=change(value), stop=change(stop))
-        case AllReduce(_, indices):
+        case AllReduce(_, indices) | Prefetch(_, indices):
             return replace(statement, indices=tuple(map(change, indices)))
         case Copy(target, source, condition):
             target, source = [replace(part, indices=tuple(map(change, part.indices))) for part in (target, source)]
@@ -283,6 +291,8 @@ def buffers_read(statement: Stmt) -> frozenset[Buffer]:
             own: tuple[Buffer, ...] = (source.buffer,)
         case AllReduce(buffers):
             own = buffers
+        case Prefetch(buffer):
+            own = (buffer,)
         case _:
             own = ()
     return frozenset(own).union(*[expr.buffers for expr in expressions(statement)])

@@ -29,9 +29,10 @@ class Computation:
         kept: frozenset[Buffer],
         meeting: int,
         writers: tuple[Var, ...],
+        prefetches: Stmt,
     ) -> None:
         self.loops, self.nest, self.numbering, self.kept = loops, nest, numbering, kept
-        self.meeting, self.writers = meeting, writers
+        self.meeting, self.writers, self.prefetches = meeting, writers, prefetches
         self.stage = loops.plan.stage
 
     def start(self, place: Place) -> Frontier:
@@ -41,8 +42,8 @@ class Computation:
         return self.nest.start(place, [*guards, *[guard for guard in self.loops.guards if not guard.counts_term]])
 
     def pointwise(self, place: Place) -> Stmt:
-        loops = self.loops.loops
-        return self.nest.wrap(loops, self.start(place), lambda _: self.finish(()), attach=True, meeting=self.meeting)
+        loops, body = self.loops.loops, block([self.prefetches, self.finish(())])
+        return self.nest.wrap(loops, self.start(place), lambda _: body, attach=True, meeting=self.meeting)
 
     def finish(self, state: Sequence[Expr], already: Sequence[Buffer] = ()) -> Stmt:
         """Writes the stage's values, but for those that are `already` in place, and the results made of them."""

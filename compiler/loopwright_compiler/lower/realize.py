@@ -29,6 +29,7 @@ from loopwright_compiler.lower.nest import Nest
 from loopwright_compiler.lower.overrun import overrun_tiles
 from loopwright_compiler.lower.pipelining import Pipelining
 from loopwright_compiler.lower.place import Place
+from loopwright_compiler.lower.prefetch import prefetches
 from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.lower.reduce import Reducing
 from loopwright_compiler.lower.sites import ROOT, Sites
@@ -198,8 +199,9 @@ class Realizer:
             n for n, loop in enumerate(loops.loops, 1) if Site(plan.name, loop.site) in self._threads.meeting_places
         ]
         writers = THREAD_INDICES if in_launch and self._threads.scopes[plan.name] != "local" else ()
+        ahead = prefetches(loops, self._pipeline, in_launch=in_launch)
         computation = Computation(
-            loops, Nest(loops, self), self._numbering, self._kept, max(meetings, default=0), writers
+            loops, Nest(loops, self), self._numbering, self._kept, max(meetings, default=0), writers, ahead
         )
         if plan.stage.reduction is None:
             return when(is_needed, Produce(plan.name, computation.pointwise(place)))

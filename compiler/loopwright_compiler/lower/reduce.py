@@ -115,10 +115,8 @@ class Reducing:
         )
 
     def _update(self, state: Sequence[Element]) -> Stmt:
-        return when(
-            self._counts,
-            _store(state, combined(self._reducer, _loaded(state), self._terms, in_order=self._loops.in_order)),
-        )
+        update = _store(state, combined(self._reducer, _loaded(state), self._terms, in_order=self._loops.in_order))
+        return block([self._computation.prefetches, when(self._counts, update)])
 
     def _with_state(self, frontier: Frontier) -> Stmt:
         computation, reducer = self._computation, self._reducer

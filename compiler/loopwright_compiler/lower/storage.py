@@ -10,7 +10,7 @@ from typing import Final, TypeAlias
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import ZERO, Buffer, Const, Expr, Load, Var
 from loopwright_compiler.ir.interval import Box, Interval
-from loopwright_compiler.ir.stmt import AllReduce, Stmt, Store, Write, map_children, map_expressions
+from loopwright_compiler.ir.stmt import AllReduce, Prefetch, Stmt, Store, Write, map_children, map_expressions
 from loopwright_compiler.ir.walk import rewriter
 from loopwright_compiler.lower.place import Place
 from loopwright_compiler.schedule.state import Layout, Plan
@@ -121,6 +121,8 @@ def relocated(root: Stmt, located: Callable[[Buffer, Indices], Indices]) -> Stmt
             return replace(statement, writes=tuple(writes))
         if isinstance(statement, AllReduce):
             return replace(statement, indices=located(statement.buffers[0], statement.indices))
+        if isinstance(statement, Prefetch):
+            return Prefetch(statement.buffer, located(statement.buffer, statement.indices))
         return map_children(statement, visit)
 
     return visit(root)

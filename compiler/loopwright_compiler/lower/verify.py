@@ -13,6 +13,7 @@ from loopwright_compiler.ir.stmt import (
     Lanes,
     Launch,
     Let,
+    Prefetch,
     Stmt,
     Store,
     buffers_read,
@@ -31,7 +32,7 @@ def violations(root: Stmt, sizes: frozenset[Var], scalars: frozenset[Var], tenso
             yield from (f"{variable.label} is used outside its loop" for variable in expr.variables - known)
         yield from (f"{buffer.name} is read outside its storage" for buffer in buffers_read(statement) - buffers)
         yield from (f"{b.name} is written outside its storage" for b in buffers_written(statement) if b not in buffers)
-        if in_lanes and not isinstance(statement, Store | If | Block):
+        if in_lanes and not isinstance(statement, Store | Prefetch | If | Block):
             yield f"a {type(statement).__name__} is inside vector lanes"
         match statement:
             case Store(writes):

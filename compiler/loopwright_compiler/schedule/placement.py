@@ -113,6 +113,7 @@ def inline(schedule: Schedule, plan: Plan) -> Schedule:
         or plan.precomputed_at
         or plan.pipeline
         or plan.swizzle
+        or plan.lookaheads
     ):
         raise refusal(f"an inlined stage has no loops or storage; remove the earlier steps on {plan.name}, or this one")
     for other in schedule.plans.values():

@@ -50,6 +50,8 @@ def _renamed(statement: syntax.Statement, stages: _Names, loops: dict[str, _Name
         match argument:
             case syntax.Name(text) if kind == "stage":
                 owner, renamed[argument] = loops_of(text), replace(argument, text=stages(text))
+            case syntax.Name(text) if kind == "source":
+                renamed[argument] = replace(argument, text=stages(text))
             case syntax.Name(text):
                 renamed[argument] = replace(argument, text=owner(text))
             case syntax.Names(items):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Final, Literal, TypeAlias
 
-from loopwright_compiler.ir.expr import Var
+from loopwright_compiler.ir.expr import Buffer, Var
 from loopwright_compiler.ir.stmt import THREAD_INDICES, Scope
 from loopwright_compiler.language.tree import Position
 from loopwright_compiler.pipeline.stage import Pipeline, Stage
@@ -114,6 +114,16 @@ class Setting:
     at: Position
 
 
+@dataclass(frozen=True, slots=True)
+class Lookahead:
+    """A stage prefetches what it will read of `buffers` when `variable` is `distance` further on."""
+
+    buffers: tuple[Buffer, ...]
+    variable: Var
+    distance: int
+    at: Position
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Plan:
     """One stage and all that the schedule says of it.
@@ -138,6 +148,7 @@ class Plan:
     precomputed_at: Position | None = None
     pipeline: Setting | None = None
     swizzle: Setting | None = None
+    lookaheads: tuple[Lookahead, ...] = ()
 
     @staticmethod
     def plain(stage: Stage) -> Plan:

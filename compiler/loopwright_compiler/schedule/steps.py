@@ -8,12 +8,15 @@ from typing import Final, Literal, TypeAlias
 
 from loopwright_compiler.ir.expr import Var
 from loopwright_compiler.pipeline.stage import Pipeline, Tensor
-from loopwright_compiler.schedule import derived, gpu, loops, placement, syntax, tensorize
+from loopwright_compiler.schedule import derived, gpu, loops, placement, prefetch, syntax, tensorize
 from loopwright_compiler.schedule.state import Plan, Schedule, listed, refusal
 from loopwright_runtime.errors import ScheduleError
 
-Kind: TypeAlias = Literal["loop", "any loop", "stage", "stages", "number", "word"]
-"""A `loop` is a present one of the stage named last. `any loop` may also be one that was split or fused."""
+Kind: TypeAlias = Literal["loop", "any loop", "stage", "stages", "source", "number", "word"]
+"""A `loop` is a present one of the stage named last. `any loop` may also be one that was split or fused.
+
+A `source` is an input or a stage, whose loops play no part.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +62,9 @@ STEPS: Final = {
     "swizzle": Step(gpu.swizzle, "S.swizzle(), or S.swizzle(rows=4)", {"rows": "number"}),
     "store_in": Step(placement.store_in, 'S.store_in("shared")', {"scope": "word"}),
     "tensorize": Step(tensorize.tensorize, 'S.tensorize(j, "dot2_i16")', {"loop": "loop", "name": "word"}),
+    "prefetch": Step(
+        prefetch.prefetch, "S.prefetch(X, i, 1)", {"source": "source", "variable": "any loop", "distance": "number"}
+    ),
     "axes": Step(loops.axes, "i, j = S.axes", {}, "names"),
     "reduce_axes": Step(loops.reduce_axes, "k, = S.reduce_axes", {}, "names"),
     "inline": Step(placement.inline, "S.inline()", {}),
@@ -120,13 +126,17 @@ def apply_statement(schedule: Schedule, statement: syntax.Statement) -> Schedule
             case "stage", syntax.Name():
                 owner = _stage(schedule, argument)
                 return owner
+            case "source", syntax.Name(name):
+                return inputs.get(name) or _stage(schedule, argument)
             case "loop" | "any loop", syntax.Name() if isinstance(owner, Plan):
                 return _loop(schedule, owner, argument, present=kind == "loop")
             case "stages", syntax.Names(items):
                 return [_stage(schedule, item) for item in items]
             case ("number", syntax.Literal(int() as value)) | ("word", syntax.Literal(str() as value)):
                 return value
-        wanted = {"any loop": "loop", "stages": "list of stages", "word": "quoted word"}.get(kind, kind)
+        wanted = {"any loop": "loop", "stages": "list of stages", "source": "tensor", "word": "quoted word"}.get(
+            kind, kind
+        )
         raise refusal(f"a {wanted} must stand here, as in {step.usage}", argument.at)
 
     if statement.stage.text in schedule.pipeline.at_their_reads and step.function is not placement.inline:

@@ -22,6 +22,7 @@ from loopwright_compiler.ir.stmt import (
     Lanes,
     Launch,
     Let,
+    Prefetch,
     Produce,
     Stmt,
     Store,
@@ -49,6 +50,8 @@ class Interpreter:
         match statement:
             case Store():
                 return self._store(statement)
+            case Prefetch():
+                return self._prefetch(statement)
             case Block():
                 return self._block(statement)
             case If():
@@ -107,6 +110,15 @@ class Interpreter:
                     frame.memories[buffer].spoil(spoilt, place(spoilt))
 
         return speculate
+
+    def _prefetch(self, prefetch: Prefetch) -> Execute:
+        """Only the reads in its indices can go wrong."""
+        evaluate = self.evaluator([index for index in prefetch.indices if index.buffers])
+
+        def run(frame: Frame) -> None:
+            evaluate(frame)
+
+        return run
 
     def _spoiler(self, store: Store) -> Execute:
         """Native code writes whole vectors of registers, whatever the count of lanes."""
