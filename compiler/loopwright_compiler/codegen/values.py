@@ -17,7 +17,7 @@ from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Buffer, Const, Expr, Fold, Load, Op, Sum, Var
 from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.language.tree import INDEX
-from loopwright_runtime.dtypes import BOOL, I16, DType
+from loopwright_runtime.dtypes import BOOL, I8, I16, U8, DType
 from loopwright_runtime.target import InstructionSet
 
 
@@ -304,6 +304,15 @@ class Values:
 
     def _pairs(self, first: Expr, second: Expr, lanes: Vector | None) -> Value:
         """Two values for each lane, side by side, as i16. Neighbours in memory come with one load."""
+        key = "pairs", self._key(first, lanes), self._key(second, lanes), lanes and lanes.width
+        return self._remembered(key, partial(self._new_pairs, first, second, lanes))
+
+    def _new_pairs(self, first: Expr, second: Expr, lanes: Vector | None) -> Value:
+        match first, second:
+            case Op("add" | "sub" as name, (a, b)), Op(other, (c, d)) if other == name and first.dtype is I16:
+                return self.function.binary(name, self._pairs(a, c, lanes), self._pairs(b, d, lanes))
+            case Op("cast", (a,)), Op("cast", (c,)) if first.dtype is I16 and a.dtype is c.dtype in (I8, U8):
+                return self._pairs(a, c, lanes)
         width = lanes.width if lanes else 1
         pairs: Value | None = None
         if lanes and not lanes.mask.test and isinstance(first, Load) and isinstance(second, Load):

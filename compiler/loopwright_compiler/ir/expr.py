@@ -21,11 +21,15 @@ Terms: TypeAlias = "tuple[tuple[Expr, int], ...]"
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Buffer:
-    """A tensor. Its shape and its place in memory are settled by lowering."""
+    """A tensor. Its shape and its place in memory are settled by lowering.
+
+    A widened copy `holds` only values of a narrower type.
+    """
 
     id: int
     name: str
     dtype: DType
+    holds: DType | None = None
 
 
 FAULT_FLAG: Final = Buffer(-1, "fault", I32)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bounds import Iterations
-from loopwright_compiler.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Reduction, Var
+from loopwright_compiler.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Reduction, Var
 from loopwright_compiler.ir.interval import Interval
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import rewriter, substituter
@@ -16,6 +16,7 @@ from loopwright_compiler.schedule.order import keeps_order, require_safe_order
 from loopwright_compiler.schedule.placement import checked_scope
 from loopwright_compiler.schedule.state import Layout, Plan, Relation, Schedule, Site, listed, refusal
 from loopwright_compiler.schedule.unfold import Unfolding, highest
+from loopwright_runtime.dtypes import DTYPES, DType
 
 _Item = TypeVar("_Item")
 
@@ -42,6 +43,7 @@ def cache_read(
     names: tuple[str, ...],
     scope: str = "local",
     readers: list[Plan] | None = None,
+    dtype: str | None = None,
 ) -> Schedule:
     numbering = Numbering(schedule.next_id)
     if isinstance(source, Plan):
@@ -63,18 +65,40 @@ def cache_read(
     ]
     axes = tuple([numbering.variable(label) for label in labels])
     copies = _buffers(names[0], originals, numbering)
-    values = tuple([Load(buffer, axes) for buffer in originals])
+    if dtype is not None:
+        copies = tuple([_widened(copy, dtype) for copy in copies])
+    values = tuple([build.cast(Load(old, axes), new.dtype) for old, new in zip(originals, copies, strict=True)])
     stage = Stage(names[0], axes, copies, values, domain=cover(reads, limits, facts), live=live)
     renamed = dict(zip(originals, copies, strict=True))
 
     def redirect(node: Expr) -> Expr:
-        return Load(renamed[node.buffer], node.children) if isinstance(node, Load) and node.buffer in renamed else node
+        match node:
+            case Load(buffer, indices) if buffer in renamed:
+                return build.cast(Load(renamed[buffer], indices), buffer.dtype)
+            case Op("cast", (Op("cast", (Load(buffer) as load,)) as narrow,)) if narrow.dtype is buffer.holds:
+                return build.cast(load, node.dtype)
+        return node
 
     for plan in chosen:
         rewrite = rewriter(redirect, lambda expr: not expr.buffers.isdisjoint(originals))
         schedule = schedule.with_plan(replace(plan, stage=plan.stage.rewritten(rewrite)))
     copy = replace(Plan.plain(stage), scope=checked_scope(scope), scope_at=schedule.at)
     return _with_stage_before(schedule, copy, chosen[0].name, numbering)
+
+
+def _widened(buffer: Buffer, name: str) -> Buffer:
+    narrow = buffer.dtype
+    wider = [dtype for dtype in DTYPES.values() if _has_every_value(dtype, narrow)]
+    if DTYPES.get(name) not in wider:
+        names = ", ".join([f'"{dtype.name}"' for dtype in wider])
+        raise refusal(f"a copy must keep every value, and {name!r} is no type that does; for {narrow.name} use {names}")
+    return buffer if DTYPES[name] is narrow else replace(buffer, dtype=DTYPES[name], holds=narrow)
+
+
+def _has_every_value(dtype: DType, other: DType) -> bool:
+    if dtype.is_integer and other.is_integer:
+        return dtype.lowest <= other.lowest and other.highest <= dtype.highest
+    return dtype is other or (dtype.is_float and other.is_float and dtype.bits > other.bits)
 
 
 def _whole(stage: Stage) -> dict[Var, Interval]:

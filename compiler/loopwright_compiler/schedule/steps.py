@@ -79,7 +79,7 @@ STEPS: Final = {
     "cache_read": Step(
         derived.cache_read,
         'Copy = S.cache_read("local", readers=[Reader])',
-        {"scope": "word", "readers": "stages"},
+        {"scope": "word", "readers": "stages", "dtype": "word"},
         "a stage",
     ),
     "cache_write": Step(derived.cache_write, 'Cache = S.cache_write("local")', {"scope": "word"}, "a stage"),

@@ -1,10 +1,10 @@
 """Hardware instructions that stand for a small nest of loops."""
 
 from dataclasses import replace
-from typing import Final
+from typing import Final, NamedTuple
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.expr import Expr, Op, Reduction, Var
+from loopwright_compiler.ir.expr import Const, Expr, Load, Op, Reduction, Var
 from loopwright_compiler.ir.walk import substitute
 from loopwright_compiler.schedule.loops import marked, vectorize
 from loopwright_compiler.schedule.state import Mark, Plan, Schedule, listed, refusal
@@ -22,14 +22,33 @@ def dot_factors(reduction: Reduction | None) -> tuple[Expr, ...] | None:
         return None
     reducer, (term,) = reduction.reducer, reduction.terms
     is_sum = reducer.combine[0] in (reducer.left[0] + reducer.right[0], reducer.right[0] + reducer.left[0])
-    match term:
-        case Op("mul", (Op("cast", (left,)), Op("cast", (right,)))) if is_sum:
-            fit = all(
-                f.dtype.is_integer and f.dtype.lowest >= I16.lowest and f.dtype.highest <= I16.highest
-                for f in (left, right)
-            )
-            return (left, right) if fit else None
-    return None
+    factors = [_in_16_bits(factor) for factor in term.children] if is_sum and build.is_op(term, "mul") else []
+    fitting = tuple([factor.value for factor in factors if factor])
+    return fitting if len(fitting) == len(factors) == 2 else None
+
+
+class _Narrow(NamedTuple):
+    value: Expr
+    lowest: float
+    highest: float
+
+
+def _in_16_bits(expr: Expr) -> _Narrow | None:
+    """The same value in a narrow type, if it is one, or a sum or difference of such that is sure to fit."""
+    narrow: _Narrow | None = None
+    match expr:
+        case Const(value):
+            narrow = _Narrow(build.constant(value, I16), value, value) if abs(value) <= I16.highest else None
+        case Op("cast", (operand,)) if operand.dtype.is_integer and operand.dtype.bits <= I16.bits:
+            dtype = (isinstance(operand, Load) and operand.buffer.holds) or operand.dtype
+            narrow = _Narrow(operand, dtype.lowest, dtype.highest)
+        case Op("add" | "sub" as name, (first, second)) if (left := _in_16_bits(first)) and (
+            right := _in_16_bits(second)
+        ):
+            least, most = (right.lowest, right.highest) if name == "add" else (-right.highest, -right.lowest)
+            value16 = build.apply(name, build.cast(left.value, I16), build.cast(right.value, I16))
+            narrow = _Narrow(value16, left.lowest + least, left.highest + most)
+    return narrow if narrow and I16.lowest <= narrow.lowest and narrow.highest <= I16.highest else None
 
 
 def tensorize(schedule: Schedule, plan: Plan, loop: Var, name: str) -> Schedule:
@@ -37,8 +56,8 @@ def tensorize(schedule: Schedule, plan: Plan, loop: Var, name: str) -> Schedule:
         raise refusal(f'there is no instruction {name!r}; the one that there is, is "{PAIRWISE_DOT}"')
     if dot_factors(plan.stage.reduction) is None:
         raise refusal(
-            f"{PAIRWISE_DOT} computes sum(i32(a) * i32(b) for ...) with a and b of the types i8, u8 or i16, and"
-            f" {plan.name} is something else; use vectorize"
+            f"{PAIRWISE_DOT} computes sum(i32(a) * i32(b) for ...) with a and b of the types i8, u8 or i16, or"
+            f" differences of such that fit in i16, and {plan.name} is something else; use vectorize"
         )
     inward = plan.loops[plan.loops.index(loop) :]
     if [other in plan.reducing for other in inward] != [False, True]:
