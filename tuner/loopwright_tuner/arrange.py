@@ -37,13 +37,23 @@ class Arranger:
         steps = {axis: 1 for axis in profile.stage.axes if axis is not tile.vector}
         if (across := self._costs.models[name].axis_across(tile.vector)) is not None and tile.vector is not None:
             # A transposition goes in squares, so that a cache line is used up before it is evicted.
-            side = self._draft.choose(name, "square", [16, 32, 8, 64], self._costs.weight(profile))
-            steps |= {across: side, tile.vector: tile.length(tile.vector)}
+            sides = [16, 8, 4] if profile.work <= 4 and not self._draft.pipeline.sizes else [4, 8]
+            rows = self._draft.choose(name, "square", sides, self._costs.weight(profile))
+            tile = replace(
+                tile,
+                vectors=self._draft.choose(name, "vectors", [1, 2], self._costs.weight(profile)),
+                row_axis=across,
+                rows=rows,
+            )
+            steps |= {across: rows, tile.vector: tile.length(tile.vector)}
+            return Arrangement(
+                tile, steps, vector_first=self._draft.choose(name, "order", [False, True], self._costs.weight(profile))
+            )
         return Arrangement(tile, steps)
 
     def _unrolled(self, profile: Profile, arrangement: Arrangement) -> Arrangement:
         name, tile, weight = profile.stage.name, arrangement.tile, self._costs.weight(profile)
-        step = tile.vectors * tile.rows * max(profile.work, len(profile.accesses) / 2)
+        step = tile.vectors * tile.rows * (2 if tile.is_paired else max(profile.work, len(profile.accesses) / 2))
         # With symbolic sizes every partial tile needs general code, which is several times as long.
         largest = _LARGEST_UNROLLED_STEP / (6 if self._draft.pipeline.sizes else 1)
         sizes = [step]
@@ -70,8 +80,13 @@ class Arranger:
         if shared:
             size = profile.terms * tile.rows * sum(buffer.dtype.bytes for buffer in shared)
             fitting = ceil(size / (0.8 * self._target.l1_bytes))
-            counts = (fitting, 2 * fitting, 4 * fitting, 1)
+            panel = ceil(
+                profile.terms * tile.length(tile.vector) * shared[0].dtype.bytes / (0.5 * self._target.l1_bytes)
+            )
+            counts = (fitting, 2 * fitting, max(panel, 4 * fitting), 1)
             options = [None if count == 1 else length_of_piece(extent, 4, count) for count in counts]
+            if self._costs.models[profile.stage.name].streams_rows(tile):
+                options = [16, 8, 32, *options[:1]]
         else:
             options = [None, 8, 4] if extent <= 64 else [8, 16, None, 4]
         options = [chunk for chunk in options if chunk is None or chunk < extent]

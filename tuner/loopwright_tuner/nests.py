@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from math import ceil
 
 from loopwright_compiler.ir.expr import Var
+from loopwright_compiler.schedule.tensorize import DOT_TERMS, PAIRWISE_DOT
 from loopwright_tuner.draft import Draft
 from loopwright_tuner.structure import Profile, Region, Span
-from loopwright_tuner.tiles import Packing, Tile
+from loopwright_tuner.tiles import Tile
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -103,47 +104,43 @@ class NestWriter:
     def _write_tile(self, arrangement: Arrangement) -> None:
         tile, stage = arrangement.tile, self._profile.stage
         inside = [axis for axis in stage.axes if axis in self._rest]
-        # The outer of a tile's two loops is the one whose operands need not all stay in registers.
-        inside.sort(key=lambda axis: (axis is tile.vector) == (tile.vectors <= tile.rows or not stage.reduction))
-        for place, variable in enumerate(reversed(stage.reduction_variables)):
-            if variable is not tile.vector and variable in self._rest and place < arrangement.windows:
-                self._marks.append(f"unroll({self._rest[variable]})")
-        for variable in stage.reduction_variables:
-            is_last = variable is stage.reduction_variables[-1]
-            if is_last and arrangement.unroll > 1 and not arrangement.windows and variable is not tile.vector:
-                self._order.append(self._peel(variable, arrangement.unroll, "run"))
-                self._marks.append(f"unroll({self._rest[variable]})")
-            self._order += [self._rest[variable]] if variable in self._rest else []
+        if stage.reduction:
+            self._write_reduction(arrangement)
+            # The outer of a tile's two loops is the one whose operands need not all stay in registers.
+            inside.sort(key=lambda axis: (axis is tile.vector) == (tile.vectors <= tile.rows or tile.is_paired))
+        else:
+            # The rows of a transposition come last, side by side.
+            inside.sort(key=lambda axis: (axis is tile.row_axis, axis is tile.vector))
+            if (
+                tile.row_axis is not None
+                and tile.row_axis in inside
+                and arrangement.steps.get(tile.row_axis) != tile.rows
+            ):
+                self._order.append(self._peel(tile.row_axis, tile.rows, "square"))
         self._order += [self._rest[axis] for axis in inside]
-        if stage.reduction and tile.row_axis in inside and tile.row_axis is not None:
+        if tile.row_axis in inside and tile.row_axis is not None:
             self._marks.append(f"unroll({self._rest[tile.row_axis]})")
-        if tile.vector is not None and tile.vector in self._rest:
+        if tile.vector is None or tile.vector not in self._rest:
+            return
+        if tile.is_paired:
+            self._order.append(self._rest[stage.reduction_variables[-1]])
+            self._marks.append(f'tensorize({self._rest[tile.vector]}, "{PAIRWISE_DOT}")')
+        else:
             is_split = tile.vector in arrangement.steps
             lanes = "" if is_split or tile.vectors == 1 else f", {tile.length(tile.vector)}"
             self._marks.append(f"vectorize({self._rest[tile.vector]}{lanes})")
 
-
-def write_packing(draft: Draft, name: str, packing: Packing, reader: Profile, tile: Tile, *, is_parallel: bool) -> None:
-    """Lays a copy out in panels, so that a tile reads it from front to back."""
-    access = next(access for access in reader.accesses if access.buffer is packing.buffer)
-    labels = [axis.label for axis in draft.stage(name).axes]
-    panel, lane = draft.split(name, labels[packing.dimension], tile.length(packing.axis), "panel", "lane")
-    others = [
-        (label, index)
-        for n, (label, index) in enumerate(zip(labels, access.indices, strict=True))
-        if n != packing.dimension
-    ]
-    outside = [label for label, index in others if reader.lengths.keys().isdisjoint(index.slopes)]
-    inside = [label for label, _ in others if label not in outside]
-    stored = [*outside, panel, *inside, lane]
-    draft.write(f"{name}.layout({', '.join(stored)})")
-    # A source whose rows run along the panels is read row by row, and any other panel by panel.
-    order = [*outside, *inside, panel, lane] if packing.dimension == len(labels) - 1 else stored
-    draft.write(f"{name}.reorder({', '.join(order)})")
-    draft.write(f"{name}.{'vectorize' if packing.axis is tile.vector else 'unroll'}({lane})")
-    if is_parallel:
-        tasks = order[: len(outside) + 1]
-        task = draft.new_loop(name, "task") if len(tasks) > 1 else tasks[0]
-        if len(tasks) > 1:
-            draft.write(f"{task} = {name}.fuse({', '.join(tasks)})")
-        draft.write(f"{name}.parallel({task})")
+    def _write_reduction(self, arrangement: Arrangement) -> None:
+        """All its loops but the two steps that a paired tile takes at once."""
+        tile, variables = arrangement.tile, self._profile.stage.reduction_variables
+        terms = DOT_TERMS if tile.is_paired else 1
+        for place, variable in enumerate(variables, -len(variables)):
+            is_unrolled = variable is not tile.vector and -place <= arrangement.windows
+            if place == -1 and arrangement.unroll > 1 and not arrangement.windows and variable is not tile.vector:
+                self._order.append(self._peel(variable, arrangement.unroll * terms, "run"))
+                is_unrolled = True
+            if variable in self._rest:
+                self._order.append(
+                    self._peel(variable, terms, "pair") if place == -1 and terms > 1 else self._rest[variable]
+                )
+                self._marks += [f"unroll({self._order[-1]})"] * is_unrolled

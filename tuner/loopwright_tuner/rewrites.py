@@ -8,6 +8,7 @@ from loopwright_runtime.errors import ScheduleError
 from loopwright_runtime.target import Target
 from loopwright_tuner.draft import Draft
 from loopwright_tuner.structure import Graph, Profile, profile_of
+from loopwright_tuner.tiles import TileModel
 
 _INSTRUCTIONS_TO_STORE: Final = 3
 _LARGEST_INLINED: Final = 400
@@ -71,3 +72,14 @@ def factor_long_reductions(draft: Draft, target: Target) -> None:
         how = f"nparts={parts}" if profile.lengths[loop].variables else length
         draft.apply(f"{outer}, {inner} = {name}.split({loop.label}, {how})")
         draft.apply(f"{draft.new_stage(f'{name}_partial', name, 'partial')} = {name}.rfactor({outer})")
+
+
+def buffer_transposed_results(draft: Draft, target: Target) -> None:
+    """A result whose best vectors do not run along its rows is gathered in a buffer, and transposed from there."""
+    graph = Graph(draft.stages, draft.pipeline)
+    for name, profile in graph.profiles.items():
+        stage = profile.stage
+        if stage.results and stage.reduction and len(stage.axes) > 1 and not graph.readers(profile):
+            vector = TileModel(profile, graph, target).ranked(profile.extents, 1)[0].vector
+            if vector in stage.axes[:-1] and profile.extents[stage.axes[-1]] > 1:
+                draft.apply(f'{draft.new_stage(f"{name}_tile", name, "tile")} = {name}.cache_write("local")')

@@ -15,19 +15,24 @@ from loopwright_tuner.arrange import Arranger
 from loopwright_tuner.blocks import BlockModel, length_of_piece
 from loopwright_tuner.costs import Costs
 from loopwright_tuner.draft import Draft
-from loopwright_tuner.nests import Arrangement, NestWriter, Site, write_packing
+from loopwright_tuner.nests import Arrangement, NestWriter, Site
+from loopwright_tuner.operands import Operands
+from loopwright_tuner.packing import write_panels
 from loopwright_tuner.placing import Placer
-from loopwright_tuner.rewrites import factor_long_reductions, inline_cheap_stages
+from loopwright_tuner.prefetching import Prefetcher
+from loopwright_tuner.rewrites import buffer_transposed_results, factor_long_reductions, inline_cheap_stages
 from loopwright_tuner.structure import Graph, Profile, Region
-from loopwright_tuner.tiles import Packing, Tile
 
 _OTHER_CUTS: Final = (2, 0.5, 4, 0.25, 1.5, 16)
 """The numbers of blocks to try along an axis, as multiples of the model's."""
+
+_COLUMNS_TRANSPOSED: Final = 4
 
 
 def write_cpu_schedule(draft: Draft, target: Target) -> None:
     inline_cheap_stages(draft)
     factor_long_reductions(draft, target)
+    buffer_transposed_results(draft, target)
     _Sketch(draft, target).write()
 
 
@@ -38,27 +43,54 @@ class _Sketch:
         self._costs = Costs(self._graph, target)
         self._arranger = Arranger(draft, self._costs, target)
         self._placer = Placer(draft, self._graph, self._costs, target)
+        self._operands = Operands(draft, self._graph, self._costs, self._placer, target)
+        self._prefetcher = Prefetcher(draft, self._graph, self._costs, target)
+        self._transposed: set[str] = set()
+        """The stages that are stored along their own vectors, and whose reader transposes them."""
         self._settled: dict[str, tuple[Arrangement, Site | None]] = {}
         """The stages whose arrangement and place came with their reader's."""
 
     def write(self) -> None:
         for name, profile in self._graph.profiles.items():
-            arrangement, site = self._settled.get(name) or (None, self._placer.place(profile))
+            if is_constant := self._is_constant(profile):
+                self._draft.write(f"{name}.precompute()")
+            arrangement, site = self._settled.get(name) or (None, None if is_constant else self._placer.place(profile))
+            around: list[Site] = []
+            if site is not None:
+                self._draft.write(f"{name}.compute_at({site.stage}, {site.loop})")
+                around = self._placer.common_sites(profile)
+                around = around[: around.index(site) + 1]
+            if panels := self._operands.panels.get(name):
+                is_parallel = site is None and self._target.threads > 1
+                write_panels(
+                    self._draft,
+                    name,
+                    panels.packing,
+                    panels.reader,
+                    panels.tile,
+                    is_parallel=is_parallel,
+                    is_once=is_constant,
+                )
+                self._placer.paths[name] = around
+                continue
             region = self._placer.region_at(profile, site) if site else profile.whole
             arrangement = arrangement or self._arranger.arrange(profile, region)
             if site is None:
                 self._write_root(profile, arrangement)
             else:
-                self._draft.write(f"{name}.compute_at({site.stage}, {site.loop})")
-                around = self._placer.common_sites(profile)
-                self._write_loops(profile, arrangement, region, around[: around.index(site) + 1])
+                self._write_loops(profile, arrangement, region, around)
+
+    def _is_constant(self, profile: Profile) -> bool:
+        return profile.stage.buffers[0] in self._graph.constants
 
     def _lead(self, root: Profile) -> tuple[Profile, dict[Var, Var]] | None:
         """The costliest reduction of which the root is only an epilogue, and the root's axis for each of its own."""
         makers = [self._graph.makers.get(access.buffer) for access in root.accesses if not root.stage.reduction]
         leads: list[tuple[Profile, dict[Var, Var]]] = []
         for maker in makers:
-            if maker and maker.stage.reduction and not maker.stage.results and self._graph.readers(maker) == [root]:
+            if not maker or maker.stage.results or self._is_constant(maker):
+                continue
+            if maker.stage.reduction and self._graph.readers(maker) == [root]:
                 reads = [access for access in root.accesses if access.buffer in maker.stage.buffers]
                 indices, *others = {tuple([index.expr for index in read.indices]) for read in reads}
                 axes = [index for index in indices if isinstance(index, Var)]
@@ -74,6 +106,11 @@ class _Sketch:
         if lead := self._lead(root):
             leader, axes = lead
             led = self._arranger.arrange(leader, leader.whole)
+            across = axes.get(led.tile.vector) if led.tile.vector is not None else None
+            if across is not None and tile.vector not in (None, across) and tile.row_axis is None:
+                tile = replace(tile, vectors=1, row_axis=across, rows=min(led.tile.lanes, _COLUMNS_TRANSPOSED))
+                arrangement = replace(arrangement, tile=tile, steps={**arrangement.steps, across: tile.rows})
+                self._transposed.add(leader.stage.name)
             for own, axis in axes.items():
                 lanes = tile.lanes if axis is tile.vector and own is not led.tile.vector else 1
                 granule[axis] = lcm(led.tile.length(own), lanes)
@@ -97,7 +134,7 @@ class _Sketch:
             tile = led.tile if profile is leader else self._costs.tiles(profile, profile.whole)[0]
             packed = model.packings(tile.vector, is_vector=True)
             packing |= {operand.buffer: operand.cycles_per_element for operand in packed if operand.is_wanted}
-            if tile.row_axis is not None:
+            if tile.row_axis is not None and profile.stage.reduction:
                 outer = tile.vector if profile is leader and led.vector_first else tile.row_axis
                 length = profile.extents[profile.stage.reduction_variables[0]]
                 in_use = led.chunk / length if profile is leader and led.chunk else 1
@@ -114,27 +151,14 @@ class _Sketch:
         return {axis: length for axis, length in blocks.items() if length < root.extents[axis]}
 
     def _write_loops(self, profile: Profile, arrangement: Arrangement, region: Region, around: list[Site]) -> None:
+        stage, tile = profile.stage, arrangement.tile
+        if stage.name in self._transposed:
+            order = sorted(stage.axes, key=lambda axis: axis is tile.vector)
+            self._draft.write(f"{stage.name}.layout({', '.join([axis.label for axis in order])})")
         writer = NestWriter(self._draft, profile, region, around[-1].trips if around else 1)
         writer.write(arrangement)
-        self._placer.paths[profile.stage.name] = [*around, *writer.sites]
-        model, tile = self._costs.models[profile.stage.name], arrangement.tile
-        # An operand that moves with both axes of the tile is packed along the vector.
-        packings = [*model.packings(tile.row_axis, is_vector=False), *model.packings(tile.vector, is_vector=True)]
-        for packing in {packing.buffer: packing for packing in packings}.values():
-            if packing.buffer not in self._graph.makers:
-                self._pack(profile, packing, tile)
-
-    def _pack(self, reader: Profile, packing: Packing, tile: Tile) -> None:
-        draft, buffer, name = self._draft, packing.buffer, reader.stage.name
-        access = next(access for access in reader.accesses if access.buffer is buffer)
-        role = f"pack{reader.accesses.index(access)}"
-        if not draft.choose(name, role, [packing.is_wanted, not packing.is_wanted], self._costs.weight(reader)):
-            return
-        copy = draft.new_stage(f"{buffer.name}_packed", name, role)
-        draft.apply(f'{copy} = {buffer.name}.cache_read("global", readers=[{name}])')
-        site: Site | None = None
-        if buffer in draft.pipeline.constants:
-            draft.write(f"{copy}.precompute()")
-        elif site := self._placer.place_copy(copy, reader, access, packing.cycles_per_element):
-            draft.write(f"{copy}.compute_at({site.stage}, {site.loop})")
-        write_packing(draft, copy, packing, reader, tile, is_parallel=site is None and self._target.threads > 1)
+        self._placer.paths[stage.name] = [*around, *writer.sites]
+        inputs = self._operands.write(profile, tile)
+        visit = region if around or not writer.sites else writer.sites[-1].region
+        if not self._is_constant(profile):
+            self._prefetcher.write(profile, arrangement, visit, inputs)

@@ -179,6 +179,13 @@ class Graph:
                 self.makers.update(dict.fromkeys(stage.buffers, profile))
                 for buffer in stage.reads:
                     self._readers.setdefault(buffer, []).append(profile)
+        self.constants = set(pipeline.constants)
+        """The constant inputs, and the stages that can be computed from them once and for all."""
+        for profile in reversed(self.profiles.values() if pipeline.constants else []):
+            stage = profile.stage
+            has_scalars = any(not expr.variables.isdisjoint(pipeline.scalars) for expr in stage.expressions)
+            if stage.reads <= self.constants and not stage.results and not has_scalars:
+                self.constants.update(stage.buffers)
         self._inputs = {tensor.buffer: tensor.shape for tensor in pipeline.inputs}
 
     def readers_of(self, buffer: Buffer) -> list[Profile]:

@@ -11,6 +11,7 @@ from loopwright_compiler.ir.build import conjuncts, is_op
 from loopwright_compiler.ir.expr import Buffer, Const, Op, Var
 from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.lower.loops import native_lanes
+from loopwright_compiler.schedule.tensorize import DOT_TERMS, dot_factors
 from loopwright_runtime.target import Target
 from loopwright_tuner.structure import Access, Graph, Profile
 
@@ -18,20 +19,27 @@ SHORT_LOOP: Final = 7
 """A reduction loop of at most this many steps is a window, and can be unrolled whole."""
 
 _LONGEST_ROW: Final = 32
+_LONG_ROW_BYTES: Final = 2048
 _PORTS: Final = 2
 _ISSUE_WIDTH: Final = 5
 _LATENCY: Final = 4
+_LOADS_TO_TRANSPOSE: Final = 4
+_LOADS_FOR_A_NEW_LINE: Final = 2.5
 
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """`vectors` vectors of `lanes` along `vector`, for each of `rows` steps of `row_axis`. Either may be absent."""
+    """`vectors` vectors of `lanes` along `vector`, for each of `rows` steps of `row_axis`. Either may be absent.
+
+    One that `is_paired` adds two products of narrow integers with each instruction.
+    """
 
     vector: Var | None
     lanes: int
     vectors: int = 1
     row_axis: Var | None = None
     rows: int = 1
+    is_paired: bool = False
 
     def length(self, variable: Var) -> int:
         return self.lanes * self.vectors if variable is self.vector else self.rows if variable is self.row_axis else 1
@@ -61,6 +69,8 @@ class TileModel:
         self._bounding = self._bounding.union(
             *[part.variables for part in inequalities if self._is_long(part.variables)]
         )
+        steps = profile.stage.reduction_variables[-1:]
+        self._can_pair = bool(dot_factors(profile.stage.reduction)) and profile.longest[steps[0]] > SHORT_LOOP
         self._load_costs: dict[tuple[Access, Var | None], float] = {}
         self._packings: dict[Var, list[Packing]] = {}
 
@@ -83,18 +93,20 @@ class TileModel:
             yield from (Tile(axis, self.lanes, count) for axis in vectors for count in (1, 2, 4))
             yield Tile(None, 1)
             return
-        room = (self._target.isa.vector_registers - 2) // len(stage.reduction.terms) - 2 * (profile.work > 2)
         for vector in (*vectors, None):
+            is_paired = self._can_pair and vector in stage.axes
+            room = (self._target.isa.vector_registers - 2) // len(stage.reduction.terms)
+            room -= 1 if is_paired else 2 * (profile.work > 2)
             lanes = 1 if vector is None else self.lanes
             most = 1 if vector is None else ceil(extents.get(vector, profile.extents[vector]) / lanes)
             for count in (1, 2, 4, 8) if vector in profile.lengths else range(1, 9):
                 if count > max(min(most, room), 1) or count * lanes > 256:
                     break
-                yield Tile(vector, lanes, count)
+                yield Tile(vector, lanes, count, is_paired=is_paired)
                 for axis in [axis for axis in movable[::-1] if axis is not vector]:
                     for rows in range(2, min(int(extents[axis]), 14) + 1):
-                        if count * rows + min(count, rows) - 1 <= room:
-                            yield Tile(vector, lanes, count, axis, rows)
+                        if count * rows + (count if is_paired else min(count, rows)) - 1 <= room:
+                            yield Tile(vector, lanes, count, axis, rows, is_paired)
         if not any(length.from_data for length in profile.lengths.values()):
             # Unrolled whole, an axis turns the bounds that depend on it into constants.
             for axis in profile.fixed.intersection(self._bounding, stage.axes[-1:]):
@@ -135,7 +147,7 @@ class TileModel:
         """The axis along which the memory lies of an operand that the vector has to gather."""
         gathered = [a for a in self.profile.accesses if self.load_cost(a, vector) > 2 * self.lanes and a.indices]
         axes = [axis for a in gathered for axis, slope in a.indices[-1].slopes.items() if abs(slope) == 1]
-        return next((axis for axis in axes if axis is not vector and self.profile.extents[axis] >= self.lanes), None)
+        return next((axis for axis in axes if axis is not vector and self.profile.extents[axis] >= 4), None)
 
     def packings(self, axis: Var | None, *, is_vector: bool) -> list[Packing]:
         """The operands that move with this axis of the tile, and that other tiles use again."""
@@ -158,23 +170,43 @@ class TileModel:
                 not is_plain
                 or not is_alone
                 or access.variables.isdisjoint(profile.lengths)
-                or (maker and len(maker.stage.buffers) > 1)
+                or (maker and not self._can_lay_out(maker))
             ):
                 continue
-            is_constant = access.buffer in self._graph.pipeline.constants
+            is_constant = access.buffer in self._graph.constants
             reuse = prod(profile.extents[other] for other in profile.stage.axes if other not in access.variables)
             if reuse < 4 and not is_constant:
                 continue
             cost = self.load_cost(access, axis)
             # Rows that lie far apart crowd a few cache sets, and defeat the prefetcher.
-            is_sprawling = profile.extents[axis] * profile.terms * access.buffer.dtype.bytes > 4 * self._target.l1_bytes
-            is_wanted = is_vector and (cost > 1 or (is_sprawling and (is_constant or reuse >= 24)))
-            found.append(
-                Packing(access.buffer, axis, moving[0], 0 if is_constant else (cost + 3) / 2 / self.lanes, is_wanted)
-            )
+            size = prod(profile.extents[variable] for variable in access.variables) * access.buffer.dtype.bytes
+            is_sprawling = min(size, profile.terms * _LONG_ROW_BYTES) > 4 * self._target.l1_bytes
+            is_wanted = is_vector and (cost > 1 or self._can_pair or (is_sprawling and (is_constant or reuse >= 24)))
+            if not is_vector and profile.lengths.keys().isdisjoint(access.indices[-1].slopes):
+                is_wanted = is_sprawling and reuse >= 8 * _LONGEST_ROW
+            cycles = 0 if is_constant else (min(cost, _LOADS_TO_TRANSPOSE) + 3) / 2 / self.lanes
+            found.append(Packing(access.buffer, axis, moving[0], cycles, is_wanted))
         if is_vector:
             self._packings[axis] = found
         return found
+
+    def streams_rows(self, tile: Tile) -> bool:
+        """Whether each step of the reduction takes its vectors from another row of a large operand, as it lies."""
+        packed = [packing.buffer for packing in self.packings(tile.vector, is_vector=True) if packing.is_wanted]
+        return any(
+            {tile.vector, *self.profile.stage.reduction_variables[:1]} <= access.variables
+            and access.buffer not in packed
+            and access.buffer not in self._graph.makers
+            and access.indices[-1].slopes.keys() == {tile.vector}
+            and self._graph.shape(access.buffer)[-1] * access.buffer.dtype.bytes >= _LONG_ROW_BYTES
+            and prod(self._graph.shape(access.buffer)) * access.buffer.dtype.bytes > 2 * self._target.l2_bytes
+            for access in self.profile.accesses
+        )
+
+    def _can_lay_out(self, maker: Profile) -> bool:
+        stage = maker.stage
+        is_private = self._graph.readers(maker) == [self.profile] and not stage.results
+        return is_private and len(stage.buffers) == 1 and stage.reduction is None
 
     def cycles(self, tile: Tile, extents: Mapping[Var, float]) -> float:
         """For a whole region, with its partial tiles, and its share of the packing."""
@@ -194,15 +226,25 @@ class TileModel:
         share = prod(extents[axis] for axis in profile.stage.axes) / profile.points
         return total + share * sum(prod(self._graph.shape(p.buffer)) * p.cycles_per_element for p in packed)
 
+    def _cost_in(self, tile: Tile, access: Access) -> float:
+        cost, steps = self.load_cost(access, tile.vector), self.profile.stage.reduction_variables[-1:]
+        if not steps:
+            return min(cost, _LOADS_TO_TRANSPOSE) if cost > 1 and self.axis_across(tile.vector) is not None else cost
+        if tile.vector in access.variables:
+            return cost * (3 if tile.is_paired else 1)
+        # A value to broadcast is cheap if its cache line also serves the next row or the next step.
+        moving = access.variables.intersection([tile.row_axis, *steps])
+        return _LOADS_FOR_A_NEW_LINE if len(moving) == 2 and moving.isdisjoint(access.indices[-1].slopes) else cost
+
     def _one_tile(self, tile: Tile, vectors: int, rows: int, packed: list[Buffer]) -> float:
         profile, stage = self.profile, self.profile.stage
         loads = sum(
-            (1 if access.buffer in packed else self.load_cost(access, tile.vector))
+            (1 if access.buffer in packed else self._cost_in(tile, access))
             * (vectors if tile.vector in access.variables else 1)
             * (rows if tile.row_axis in access.variables else 1)
             for access in profile.accesses
         )
-        arithmetic = profile.work * vectors * rows
+        arithmetic = (1.2 if tile.is_paired else profile.work) * vectors * rows
         step = max(arithmetic / _PORTS, loads / _PORTS, (arithmetic + loads + 2) / _ISSUE_WIDTH) + loads / 25
         # Each row of a tile is a stream of its own, and the prefetcher follows only so many.
         step *= (
@@ -211,20 +253,20 @@ class TileModel:
             + 0.03 * (rows - 1) * all(tile.row_axis in a.variables for a in profile.accesses)
         )
         if tile.vector in stage.axes and tile.row_axis in stage.axes[-1:] and self.lanes % tile.rows:
-            step *= 1.05  # An epilogue's vectors run along the rows, and would not line up with the tiles.
+            step *= 1.02  # An epilogue's vectors run along the rows, and would not line up with the tiles.
         stores = vectors * rows * (1 if tile.vector is None or tile.vector in stage.axes[-1:] else 6 * tile.lanes)
         if stage.reduction:
-            stores = min(stores, vectors * rows * tile.lanes)  # These go to a small buffer, which stays in the cache.
+            stores = min(stores, vectors * rows * _LOADS_TO_TRANSPOSE)  # They wait in a small buffer, as they are.
         else:
             # Wider steps share the loop's overhead and hide latency, until they run out of registers.
             return (
                 step
                 + stores / 2
                 + 0.3
-                + 0.05 * arithmetic * abs(vectors - 2) * (profile.work > 8)
+                + 0.05 * arithmetic * abs(vectors - (4 if profile.work <= 20 else 2)) * (profile.work > 8)
                 + 0.4 * (vectors > 2)
             )
-        steps: float = profile.terms
+        steps: float = profile.terms / (DOT_TERMS if tile.is_paired else 1)
         if tile.vector in profile.lengths and tile.vector is not None:
             length = profile.extents[tile.vector]
             steps, stores = steps / length * ceil(length / tile.length(tile.vector)), rows * (8 + vectors)

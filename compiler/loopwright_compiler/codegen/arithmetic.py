@@ -136,9 +136,16 @@ def _saturate(function: Function, value: Value, source: DType, target: DType) ->
     """LLVM has an intrinsic for this, but takes its vectors apart on x86."""
     element = element_type(target)
     if target.bits < 32:
-        result = function.convert("trunc", function.convert("fptosi", value, "i32"), element)
-    else:
-        result = function.convert("fptosi" if target.kind == "signed" else "fptoui", value, element)
+        # The limits are exact as floats, so the value can be clamped before it is converted. NaN becomes the lowest.
+        clamped = value
+        for predicate, end in (("ogt", target.lowest), ("olt", target.highest)):
+            bound = like(value, literal(float(end), source))
+            clamped = function.select(function.compare(f"fcmp {predicate}", clamped, bound), clamped, bound)
+        if target.lowest:
+            zero = like(value, literal(0.0, source))
+            clamped = function.select(function.compare("fcmp uno", value, value), zero, clamped)
+        return function.convert("trunc", function.convert("fptosi", clamped, "i32"), element)
+    result = function.convert("fptosi" if target.kind == "signed" else "fptoui", value, element)
     for predicate, limit, answer in (
         ("oge", target.highest + 1, target.highest),
         ("ole", target.lowest, target.lowest),

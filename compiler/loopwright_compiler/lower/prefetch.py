@@ -9,11 +9,11 @@ from loopwright_compiler.pipeline.stage import Pipeline, Stage
 from loopwright_compiler.schedule.state import Lookahead, refusal
 
 
-def prefetches(loops: StageLoops, pipeline: Pipeline, *, in_launch: bool) -> Stmt:
+def prefetches(loops: StageLoops, pipeline: Pipeline, *, on_gpu: bool) -> Stmt:
     plan, statements = loops.plan, list[Stmt]()
     for lookahead in plan.lookaheads:
-        if in_launch:
-            raise refusal("prefetch is for a CPU; in a launch, use a shared copy and pipeline", lookahead.at)
+        if on_gpu:
+            raise refusal("prefetch is for a CPU; on a GPU, use a shared copy and pipeline", lookahead.at)
         ahead = substituter({lookahead.variable: lookahead.variable + lookahead.distance})
         for read in _reads(plan.stage, lookahead, pipeline):
             indices, is_safe = _harmless(tuple(map(ahead, read.children)), lookahead, pipeline)
