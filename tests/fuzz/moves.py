@@ -5,6 +5,8 @@ A move that finds nothing to choose from raises NoChoice.
 
 from math import prod
 
+from loopwright_compiler.ir.expr import Load
+from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.lower.sites import Sites
 from loopwright_compiler.schedule.tensorize import DOT_TERMS, PAIRWISE_DOT, dot_factors
 from tests.fuzz.draft import lengths
@@ -184,9 +186,20 @@ def precompute(draft, stage):
 
 def cache_read(draft, stage):
     readers = {"readers": f"[{stage}]"} if draft.random.random() < 0.5 else {}
-    copy = draft.step(_pick(draft, _sources(draft, stage)), "cache_read", _scope(draft), gives="R", **readers)
+    wider = {"dtype": _quoted(draft.random.choice(["i16", "i64", "f32", "f64"]))} if draft.random.random() < 0.3 else {}
+    copy = draft.step(_pick(draft, _sources(draft, stage)), "cache_read", _scope(draft), gives="R", **readers, **wider)
     if draft.random.random() < 0.7:
         compute_at(draft, copy)
+
+
+def prefetch(draft, stage):
+    own, source = draft[stage].stage, _pick(draft, _sources(draft, stage))
+    maker = draft.schedule.plans.get(source)
+    loads = [node for node in nodes(own.expressions) if isinstance(node, Load)]
+    reads = [load for load in loads if load.buffer.name == source or (maker and load.buffer in maker.stage.buffers)]
+    variables = {*own.axes, *own.reduction_variables} & {variable for load in reads for variable in load.variables}
+    name = _pick(draft, [name for name, loop in draft[stage].names.items() if loop in variables])
+    draft.step(stage, "prefetch", source, name, draft.random.choice([1, 2, 8, 1000]))
 
 
 def cache_write(draft, stage):

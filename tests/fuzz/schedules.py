@@ -26,6 +26,7 @@ _WEIGHTS = {
     moves.cache_write: 3,
     moves.rfactor: 8,
     moves.tensorize: 5,
+    moves.prefetch: 2,
     moves.reckless: 1,
 }
 _GPU_WEIGHTS = {

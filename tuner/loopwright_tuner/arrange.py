@@ -24,7 +24,7 @@ class Arranger:
         name, weight = profile.stage.name, self._costs.weight(profile)
         tiles = self._costs.tiles(profile, region)
         if profile.stage.reduction is None:
-            return self._pointwise(profile, self._draft.choose(name, "tile", tiles[:4], weight))
+            return self._pointwise(profile, tiles)
         tile, lengths = self._draft.choose(name, "tile", tiles, 3 * weight), profile.lengths_of(region)
         steps = {axis: tile.length(axis) for axis in profile.stage.axes}
         arrangement = self._unrolled(profile, Arrangement(tile, steps))
@@ -32,24 +32,18 @@ class Arranger:
             arrangement = replace(arrangement, vector_first=self._draft.choose(name, "order", [False, True], weight))
         return replace(arrangement, chunk=self._chunk(profile, tile))
 
-    def _pointwise(self, profile: Profile, tile: Tile) -> Arrangement:
-        name = profile.stage.name
-        steps = {axis: 1 for axis in profile.stage.axes if axis is not tile.vector}
-        if (across := self._costs.models[name].axis_across(tile.vector)) is not None and tile.vector is not None:
-            # A transposition goes in squares, so that a cache line is used up before it is evicted.
-            sides = [16, 8, 4] if profile.work <= 4 and not self._draft.pipeline.sizes else [4, 8]
-            rows = self._draft.choose(name, "square", sides, self._costs.weight(profile))
-            tile = replace(
-                tile,
-                vectors=self._draft.choose(name, "vectors", [1, 2], self._costs.weight(profile)),
-                row_axis=across,
-                rows=rows,
-            )
-            steps |= {across: rows, tile.vector: tile.length(tile.vector)}
-            return Arrangement(
-                tile, steps, vector_first=self._draft.choose(name, "order", [False, True], self._costs.weight(profile))
-            )
-        return Arrangement(tile, steps)
+    def _pointwise(self, profile: Profile, tiles: list[Tile]) -> Arrangement:
+        name, weight, vector = profile.stage.name, self._costs.weight(profile), tiles[0].vector
+        across = self._costs.models[name].axis_across(vector)
+        if across is None or vector is None:
+            tile = self._draft.choose(name, "tile", tiles[:4], weight)
+            return Arrangement(tile, {axis: 1 for axis in profile.stage.axes if axis is not tile.vector})
+        # A transposition goes in squares, so that a cache line is used up before it is evicted.
+        sides = [16, 8, 4] if profile.work <= 4 and not self._draft.pipeline.sizes else [4, 8]
+        squares = [Tile(vector, tiles[0].lanes, vectors, across, rows) for rows in sides for vectors in (1, 2)]
+        tile = self._draft.choose(name, "tile", squares, weight)
+        steps = {axis: tile.length(axis) for axis in profile.stage.axes}
+        return Arrangement(tile, steps, vector_first=self._draft.choose(name, "order", [False, True], weight))
 
     def _unrolled(self, profile: Profile, arrangement: Arrangement) -> Arrangement:
         name, tile, weight = profile.stage.name, arrangement.tile, self._costs.weight(profile)

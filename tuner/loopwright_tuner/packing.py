@@ -34,7 +34,7 @@ def write_panels(
         inside[inside.index(label)], half = draft.split(name, label, DOT_TERMS, "pair", "half")
         lanes.append(half)
     draft.write(f"{name}.layout({', '.join([*outside, panel, *inside, *lanes])})")
-    is_vector, columns = packing.axis is tile.vector, []
+    is_vector, columns = packing.axis is tile.vector, list[str]()
     if is_vector and not is_once and inside[-1:] == labels[-1:]:
         inside[-1], *columns = draft.split(name, inside[-1], _COLUMNS_TRANSPOSED, "square", "column")
     # A source whose rows run along the panels is read row by row, and any other panel by panel.

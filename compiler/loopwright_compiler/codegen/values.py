@@ -309,7 +309,7 @@ class Values:
 
     def _new_pairs(self, first: Expr, second: Expr, lanes: Vector | None) -> Value:
         match first, second:
-            case Op("add" | "sub" as name, (a, b)), Op(other, (c, d)) if other == name and first.dtype is I16:
+            case Op("add" | "sub" as name, (a, b)), Op(same, (c, d)) if same == name and first.dtype is I16:
                 return self.function.binary(name, self._pairs(a, c, lanes), self._pairs(b, d, lanes))
             case Op("cast", (a,)), Op("cast", (c,)) if first.dtype is I16 and a.dtype is c.dtype in (I8, U8):
                 return self._pairs(a, c, lanes)
@@ -391,7 +391,8 @@ class Values:
     def _release_operands(self, tile: Storage, indices: tuple[Expr, ...], lanes: Vector) -> None:
         """After a step of a tile that leaves few registers, loading an operand again costs less than keeping it."""
         count, position = build.product(tile.shape), tile.position(indices) - lanes.variable
-        if position + lanes.width is count and count.value > lanes.width * self._isa.vector_registers * 0.6:
+        is_crowded = isinstance(count, Const) and count.value > lanes.width * self._isa.vector_registers * 0.6
+        if is_crowded and position + lanes.width is count:
             self.forget(*[buffer for buffer, storage in self.storage.items() if not storage.in_registers])
 
     def store(self, buffer: Buffer, indices: tuple[Expr, ...], value: Value) -> None:

@@ -189,3 +189,26 @@ def test_other_loops_are_refused(steps, line, cause, remedy):
     assert refusal.value.line == line
     assert cause in refusal.value.cause
     assert remedy in refusal.value.cause
+
+
+WIDENED = 'Wide = A.cache_read("global", dtype="i16")\n'
+
+
+@either_way
+@pytest.mark.parametrize("copies", ["", WIDENED, WIDENED + PACKED.replace('"global"', '"global", dtype="i16"')])
+def test_zero_points_and_widened_copies_keep_the_instruction(build, copies):
+    source = matmul("u8", "i8", "sum((i32(A[i, k]) - 128) * (3 + i32(B[k, j])) for k in range(K))")
+    sizes, (a, b) = {"M": 3, "K": 7, "N": 19}, operands(3, 7, 19, "u8", "i8")
+    expected = product(a.astype(np.int32) - 128, b.astype(np.int32) + 3)
+    assert_same(build(source, copies + TENSORIZED, sizes, ["B"])(a, b), expected)
+
+
+def test_a_difference_that_may_pass_16_bits_is_refused():
+    with pytest.raises(ScheduleError, match="fit in i16"):
+        nest(matmul("i16", "i8", "sum((i32(A[i, k]) - 1) * i32(B[k, j]) for k in range(K))"), TENSORIZED)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "f32", "word"])
+def test_a_copy_may_not_lose_values(dtype):
+    with pytest.raises(ScheduleError, match='for u8 use "u8", "i16", "u16"'):
+        nest(matmul("u8"), f'Wide = A.cache_read("global", dtype="{dtype}")')
