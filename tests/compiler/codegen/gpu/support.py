@@ -1,7 +1,11 @@
 """Compiles for a GPU, to read the PTX or to run it against the reference."""
 
 import re
+import shutil
+import subprocess
 import textwrap
+
+import pytest
 
 from loopwright_compiler import compile_kernel
 from loopwright_compiler.reference import find_mismatch
@@ -40,3 +44,12 @@ def entries(artifact):
 
 def instructions(entry):
     return set(re.findall(r"^\t(?:@!?%p\d+ )?([a-z][\w.]*)", entry, re.MULTILINE))
+
+
+def report_of_ptxas(artifact, tmp_path):
+    if not shutil.which("ptxas"):
+        pytest.skip("ptxas is not installed")
+    command = ["ptxas", f"-arch={artifact.manifest.isa.removeprefix('cuda:')}", "-v", "-o", tmp_path / "cubin", "-"]
+    done = subprocess.run(command, input=artifact.ptx, text=True, capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stderr

@@ -1,14 +1,12 @@
 """What the PTX is made of, and that each version of a kernel is right."""
 
 import re
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
 
 from loopwright_runtime.cuda.target import ARCHITECTURES
-from tests.compiler.codegen.gpu.support import Built, artifact_of, entries, instructions
+from tests.compiler.codegen.gpu.support import Built, artifact_of, entries, instructions, report_of_ptxas
 from tests.compiler.support import example, whole_numbers
 
 MATMUL, TILED = example("matmul.op"), example("matmul.cuda.schedule")
@@ -44,15 +42,6 @@ STAGED = """
 
 def memory_accesses(entry):
     return {name for name in instructions(entry) if re.match(r"(ld|st)\.(?!param)", name)}
-
-
-def report_of_ptxas(artifact, tmp_path):
-    if not shutil.which("ptxas"):
-        pytest.skip("ptxas is not installed")
-    command = ["ptxas", f"-arch={artifact.manifest.isa.removeprefix('cuda:')}", "-v", "-o", tmp_path / "cubin", "-"]
-    done = subprocess.run(command, input=artifact.ptx, text=True, capture_output=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stderr
 
 
 def test_a_tiled_matmul_moves_16_bytes_at_a_time_with_32_bit_indices(tmp_path):
