@@ -45,15 +45,6 @@ def moved_last(rank: int, last: int) -> list[int]:
     return [*[n for n in range(rank) if n != last], last]
 
 
-def fill_vector(operand: Operand, box: list[int]) -> int:
-    """The elements that a thread fetches at once. A window's box starts anywhere, and a vector must not."""
-    footprint = operand.footprint
-    short_steps = [step for _, step in footprint.steps[operand.source] if step % 8]
-    is_aligned = len(short_steps) <= 1 and not footprint.spreads[operand.source]
-    longest = VECTOR_BYTES // footprint.element_bytes if is_aligned else 1
-    return max(n for n in (1, 2, 4, 8) if n <= longest and box[operand.source] % n == 0)
-
-
 def thread_order(tiling: Tiling, warp: Warp) -> list[tuple[Var, int]]:
     """The digits of a thread's number, slowest first."""
     *others, (last, count) = tiling.threads
@@ -106,7 +97,7 @@ def _layout_cycles(work: Work, tiling: Tiling, warp: Warp, operand: Operand) -> 
     threads = range(min(tiling.thread_count, WARP))
     places = [_first_point(tiling, warp, thread) for thread in threads]
     reading = [[int(sum(s * place.get(loop, 0) for loop, s in steps)) for steps in footprint.steps] for place in places]
-    vector, source = fill_vector(operand, box), moved_last(len(box), operand.source)
+    vector, source = operand.fill_vector(box), moved_last(len(box), operand.source)
     filling = [_digits(thread * vector, box, source) for thread in threads]
     costs: dict[Layout, float] = {}
     for layout in _layouts(operand, tiling, box):

@@ -71,7 +71,7 @@ def copy_to_shared(draft: Draft, graph: Graph, buffer: Buffer, readers: list[Pro
 
 
 def stage_contractions(draft: Draft) -> dict[str, list[str]]:
-    """The reductions to be tiled, with the shared copies of their operands. What is inlined later lands in the copies."""
+    """The reductions to tile, with shared copies of their operands. What is inlined later lands in the copies."""
     graph, staged = Graph(draft.stages, draft.pipeline), dict[str, list[str]]()
     for name, profile in graph.profiles.items():
         if not is_contraction(profile):

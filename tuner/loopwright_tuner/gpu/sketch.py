@@ -72,7 +72,7 @@ class _Sketch:
         self._written.update([leader.name, *staged])
 
     def _stage_reads(self, root: Profile) -> list[str]:
-        """The stages that a pointwise root reads from shared memory: its stencils' producers, and transposing copies."""
+        """What a pointwise root reads from shared memory: its stencils' producers, and transposing copies."""
         graph, draft, name = self._graph, self._draft, root.stage.name
         if root.lengths or not root.stage.axes:
             return []

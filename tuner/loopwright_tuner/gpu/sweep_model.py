@@ -25,7 +25,8 @@ from loopwright_tuner.gpu.reads import (
 
 LONGEST_WINDOW: Final = 32
 """A reduction of up to this many terms is unrolled whole."""
-TURNS_IN_REGISTERS: Final = 8
+USUAL_TURNS: Final = 8
+"""With more vectors than this for each thread, the rows in progress no longer fit on the chip."""
 
 _SHORTEST_RUN: Final = 8
 _INSTRUCTIONS_TO_START: Final = 24
@@ -97,6 +98,8 @@ class SweepModel:
         """The numbers of threads that could share a row, best first. `vector` is the elements in a thread's step."""
         steps = ceil(self.width / vector) if self.is_along else self.width
         most = min(device.MOST_THREADS if self.is_along else WARP, 2 * steps - 1)
+        if not self.is_along and steps <= LONGEST_WINDOW and waves(self._target, self.rows / vector) >= 1:
+            return [1]
         counts = [1 << power for power in range(most.bit_length())]
         if self.is_along and not self._reductions:
             counts += range(3 * WARP, min(most, steps + WARP - 1) + 1, WARP)
@@ -114,7 +117,7 @@ class SweepModel:
             memory *= 1 + VECTOR_BYTES / (lanes * vector * size)
         if meets and not self.is_along:
             memory *= 1.03
-        if len(self._passes) > 1 and turns > TURNS_IN_REGISTERS:
+        if len(self._passes) > 1 and turns > USUAL_TURNS:
             memory *= 1.2 + 0.02 * log2(turns)
         threads = self.rows * lanes / (1 if self.is_along else vector)
         if not self._reductions and self._group.root.columns:

@@ -12,7 +12,7 @@ from loopwright_tuner.gpu.groups import LARGEST_ROW_BYTES, Group, Member, Slab
 from loopwright_tuner.gpu.loops import Loops
 from loopwright_tuner.gpu.reads import bound_of, count_of, divides, has_independent_loops, length_of, operations, stride
 from loopwright_tuner.gpu.rewrites import copy_to_shared
-from loopwright_tuner.gpu.sweep_model import LONGEST_WINDOW, TURNS_IN_REGISTERS, Patch, SweepModel
+from loopwright_tuner.gpu.sweep_model import LONGEST_WINDOW, USUAL_TURNS, Patch, SweepModel
 from loopwright_tuner.structure import Graph, Profile
 
 _STEPS_OF_A_SHORT_LAUNCH: Final = 1 << 15
@@ -72,16 +72,15 @@ class Sweep:
         self._run = draft.choose(name, "unroll", [4, 8, 2, 1], 0.3) if self._has_long_loop() else 4
 
     def _choose_slabs(self) -> list[Slab]:
-        """A row that is read several times stays in registers if it is short, and can wait in shared memory."""
+        """A row that is read several times, or in scattered pieces, is fetched once, in whole vectors."""
         slabs, room = list[Slab](), LARGEST_ROW_BYTES - self._group.shared_bytes
-        is_long = self._model.width > self._lanes * self._vector * TURNS_IN_REGISTERS
         for number, slab in enumerate(self._group.slabs()):
             is_reread, is_scattered = len(slab.readers) > 1, _is_scattered(self._group.graph, slab)
-            is_wanted = is_scattered or (is_reread and is_long)
+            is_wanted = is_scattered or is_reread
             has_window = any(member.columns and member.profile.lengths for member in slab.readers)
             if (
                 slab.row_bytes <= room
-                and (is_reread or is_scattered or has_window)
+                and (is_wanted or has_window)
                 and self._draft.choose(self._name, f"shared{number}", [is_wanted, not is_wanted], 0.7)
             ):
                 slabs.append(slab)
@@ -103,10 +102,8 @@ class Sweep:
         return self._draft.choose(self._name, "threads", counts, 0.5)
 
     def _has_long_loop(self) -> bool:
-        return any(
-            prod(bound_of(member.profile, loop) for loop in member.spread) > self._lanes * self._vector * 8
-            for member in self._group.members
-        )
+        whole = LONGEST_WINDOW if self._lanes * self._vector == 1 else 2 * USUAL_TURNS * self._lanes * self._vector
+        return any(bound_of(member.profile, loop) > whole for member in self._group.members for loop in member.spread)
 
     def write(self) -> None:
         group, draft = self._group, self._draft
@@ -197,7 +194,7 @@ class Sweep:
                 loops.bind(lane, self._lane_index)
                 steps = -(-steps // self._lanes) if isinstance(steps, int) else steps
             serial[: len(spread)] = [*before, (label, steps)]
-            most = min(most, LONGEST_WINDOW if member.columns and profile.lengths else 2 * TURNS_IN_REGISTERS)
+            most = min(most, LONGEST_WINDOW if member.columns and profile.lengths else 2 * USUAL_TURNS)
         most = min(most, LONGEST_WINDOW)
         for depth, (label, steps) in enumerate(reversed(serial)):
             is_long = depth == 0 and steps > 2 * self._run and profile.extents[(*spread, *profile.lengths)[-1]] >= 8

@@ -23,6 +23,8 @@ MOST_PADDING: Final = 1.5
 
 _MOST_ACCUMULATORS: Final = 128
 _MOST_PLAIN_POINTS: Final = 16
+_THREADS_TO_KEEP_BUSY: Final = 512
+_MOST_TURNS: Final = 12
 _OTHER_REGISTERS: Final = 36
 _CYCLES_PER_BARRIER: Final = 60
 _CYCLES_TO_START: Final = 1500
@@ -38,10 +40,17 @@ class Operand:
     fill: float = 0
     source: int = -1
 
+    def fill_vector(self, box: list[int]) -> int:
+        """The elements that a thread fetches at once. A window's box starts anywhere, and a vector must not."""
+        short_steps = [step for _, step in self.footprint.steps[self.source] if step % 8]
+        is_aligned = len(short_steps) <= 1 and not self.footprint.spreads[self.source]
+        longest = VECTOR_BYTES // self.footprint.element_bytes if is_aligned else 1
+        return max(n for n in (1, 2, 4, 8) if n <= longest and box[self.source] % n == 0)
+
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """`axes` come in the order of the result. The reduction has `windows`, which a tile takes whole, and a `chunked` loop.
+    """`axes` are in the result's order. The reduction has `windows`, which a step takes whole, and a `chunked` loop.
 
     `others` is the steps of its remaining loops, `words` the registers of one point's state, and `operations` the size
     of the code for one point: of its term, and of its epilogue.
@@ -62,7 +71,7 @@ class Work:
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
-    """Each thread has a box of `points`, and a block has a box of `threads`. A step of the block takes `chunk` terms."""
+    """Each thread has a box of `points`, and each block a box of `threads`. One step takes `chunk` terms."""
 
     points: Lengths
     threads: Lengths
@@ -95,6 +104,12 @@ class Tiling:
 
 def fits(work: Work, tiling: Tiling, stages: int = 1) -> bool:
     return MOST_PADDING * stages * tiling.shared_bytes(work) + 1024 <= device.shared_budget(work.target)
+
+
+def leaves_room(work: Work, tiling: Tiling, stages: int) -> bool:
+    """Whether shared memory holds enough such blocks to keep a multiprocessor busy."""
+    share = work.target.isa.shared_bytes_per_block * max(tiling.thread_count, 2 * WARP) / _THREADS_TO_KEEP_BUSY
+    return 1.1 * stages * tiling.shared_bytes(work) <= share
 
 
 @lru_cache(maxsize=256)
@@ -142,12 +157,21 @@ def _loads(work: Work, points: Lengths) -> float:
 @lru_cache(maxsize=4096)
 def tilings(work: Work, points: Lengths) -> list[Tiling]:
     """The boxes of threads for this thread tile, best first, each with a chunk that suits it."""
-    costs: dict[Tiling, float] = {}
+    costs, lengths = dict[Tiling, float](), _chunks(work)
     for threads in _thread_boxes(work, dict(points)):
-        options = (Tiling(points, threads, chunk) for chunk in _chunks(work))
-        if tiling := next((option for option in options if _is_allowed(work, option, stages=2)), None):
+        options = [Tiling(points, threads, chunk) for chunk in lengths]
+        tiling = next((option for option in options if _is_light(work, option)), options[-1])
+        if _is_allowed(work, tiling, stages=1):
             costs[tiling] = _cycles(work, tiling)
     return ranked(costs, 6) if costs else []
+
+
+def _is_light(work: Work, tiling: Tiling) -> bool:
+    """Whether its fills suit a pipeline. Each of a thread's turns keeps an address in registers."""
+    lengths = tiling.of_block(work)
+    boxes = [(operand, operand.footprint.box(lengths)) for operand in work.operands if operand.is_staged]
+    fetches = sum(prod(box) / operand.fill_vector(box) for operand, box in boxes)
+    return fetches <= _MOST_TURNS * tiling.thread_count and leaves_room(work, tiling, stages=2)
 
 
 def chunks(work: Work, tiling: Tiling) -> list[Tiling]:
@@ -178,9 +202,8 @@ def _thread_boxes(work: Work, points: dict[Var, int]) -> Iterator[Lengths]:
     fewest = min(2 * WARP, prod(options[-1] for options in counts))
     for box in product(*counts):
         threads = prod(box)
-        if (
-            fewest <= threads <= device.MOST_THREADS and (threads <= 2 * WARP or -threads % WARP <= threads // 7)
-        ) or threads == 1:
+        fills_warps = threads <= 2 * WARP or -threads % WARP <= threads // 7
+        if threads == 1 or (fewest <= threads <= device.MOST_THREADS and fills_warps):
             yield tuple(zip(spread, box, strict=True))
 
 
@@ -212,6 +235,7 @@ def _cycles(work: Work, tiling: Tiling) -> float:
     parts = sorted([issue / WARPS_ISSUED, loads, traffic / L2_BYTES_PER_CYCLE])
     written = prod(block.get(axis, 1) for axis, _ in work.axes) * work.result_bytes
     stores = _traffic(written, block[work.axes[-1][0]] * work.result_bytes) / L2_BYTES_PER_CYCLE
+    stores *= 1 if tiling.points[-1][1].bit_count() == 1 else 3
     blocks = prod(ceil(extent / block.get(axis, 1)) for axis, extent in work.axes)
     rounds = ceil(blocks / target.multiprocessors)
     shared = tiling.shared_bytes(work) * min(steps, 2)

@@ -64,7 +64,7 @@ class Tiled:
     def _operand(self, stage: Profile, footprint: Footprint) -> Operand:
         axes = stage.stage.axes
         along = contiguous_loop(self._graph, stage, heaviest(stage))
-        fill = 2 if isinstance(stage.stage.values[0], Load) else 8 + stage.work
+        fill = 2 if isinstance(stage.stage.values[0], Load) else 16 + stage.work
         return Operand(footprint, True, fill, axes.index(along) if along in axes else len(axes) - 1)
 
     def write(self) -> None:
@@ -159,8 +159,7 @@ class Tiled:
         work, isa = self._work, self._target.isa
         depths = [3, 2, 4] if isa.capability >= _FIRST_WITH_ASYNCHRONOUS_COPIES else [2]
         depths = [n for n in depths if n <= tiling.steps(work) and self._staged and tile_model.fits(work, tiling, n)]
-        roomy = isa.shared_bytes_per_block * tiling.thread_count / device.MOST_THREADS
-        options = sorted([*depths, 1], key=lambda n: n > 1 and 1.1 * n * tiling.shared_bytes(work) > roomy)
+        options = sorted([*depths, 1], key=lambda n: n > 1 and not tile_model.leaves_room(work, tiling, n))
         return self._draft.choose(self._leader.name, "pipeline", options, 0.7)
 
     def _write_staged(
@@ -175,7 +174,7 @@ class Tiled:
             loops.step(f"swizzle(rows={layout.swizzle})")
         if layout.last != operand.source and self._repack(stage, stored):
             operand = replace(operand, source=layout.last)
-        vector = banks.fill_vector(operand, box) if operations(stage) < 64 else 1
+        vector = operand.fill_vector(box) if operations(stage) < 64 else 1
         order = [labels[n] for n in banks.moved_last(len(labels), operand.source)]
         loops.cooperate(order, prod(box), tiling.thread_count, vector)
         if stages > 1:
