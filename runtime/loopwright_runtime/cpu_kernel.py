@@ -12,6 +12,7 @@ from loopwright_runtime.kernel import MAX_PREPARED, Code, Kernel, Plan, remember
 from loopwright_runtime.memory import POINTERS, Array, take_block
 from loopwright_runtime.native import NativeProgram
 from loopwright_runtime.program import Program, SizedProgram, Slots
+from loopwright_runtime.signature import Values
 
 
 class CpuKernel(Kernel):
@@ -27,10 +28,14 @@ class CpuKernel(Kernel):
         # Every microsecond here counts: whatever depends only on names or on shapes is looked up, not worked out.
         if out is not None and self._has_parameter_out:
             named["out"], out = out, None
-        form: object = len(positional)
-        values = positional
-        if named:
-            form, values = (form, tuple(named)), positional + tuple(named.values())
+        form: object
+        values: Values
+        if not named:
+            form, values = len(positional), positional
+        elif not positional:
+            form, values = tuple(named), named
+        else:
+            form, values = (len(positional), *named), (*positional, *named.values())
         route = self._routes.get(form) or self._new_route(form, len(positional), list(named))
 
         slots = route.slots.copy()
@@ -43,11 +48,13 @@ class CpuKernel(Kernel):
                 converted += (array,)
             slots[slot] = POINTERS[id(array) >> 3]
             key += (array.shape,)
-        for place, name in route.sizes:
-            size = values[place]
-            key += (name, size if type(size) is int else arguments.as_size(name, size))
-        for place, slot, encode in route.scalars:
-            slots[slot] = encode(values[place])
+        if route.sizes:  # A test is quicker than an empty loop.
+            for place, name in route.sizes:
+                size = values[place]
+                key += (name, size if type(size) is int else arguments.as_size(name, size))
+        if route.scalars:
+            for place, slot, encode in route.scalars:
+                slots[slot] = encode(values[place])
         plan: Plan[SizedProgram] = self._plans.get(key) or self._new_plan(route, key)
 
         results: tuple[Array, ...] = ()
@@ -84,7 +91,7 @@ class CpuKernel(Kernel):
         out: tuple[Any, ...],
         plan: Plan[SizedProgram],
         route: signature.Route,
-        values: tuple[Any, ...],
+        values: Values,
         converted: tuple[Array, ...],
     ) -> None:
         tensors, sizes = self._manifest.results, plan.slot_bytes

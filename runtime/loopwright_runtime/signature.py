@@ -12,24 +12,29 @@ from loopwright_runtime.manifest import Manifest, Tensor
 from loopwright_runtime.names import as_identifier
 from loopwright_runtime.program import Slots
 
-Inputs: TypeAlias = tuple[tuple[int, int, np.dtype[Any], Tensor], ...]
+Values: TypeAlias = Any
+"""A call's arguments: the dictionary itself if all are passed by name, and else a tuple in the order passed."""
+Place: TypeAlias = int | str
+"""An index into those."""
+Inputs: TypeAlias = tuple[tuple[Place, int, np.dtype[Any], Tensor], ...]
 """The place and the slot of each input passed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """Where the values go, for one way of writing the call. A place is an index into the arguments as passed."""
+    """Where the values go, for one way of writing the call."""
 
     slots: Slots
     """Filled in for bound values and defaults."""
     inputs: Inputs
-    scalars: tuple[tuple[int, int, Callable[[object], bytes]], ...]
-    sizes: tuple[tuple[int, str], ...]
+    scalars: tuple[tuple[Place, int, Callable[[object], bytes]], ...]
+    sizes: tuple[tuple[Place, str], ...]
 
 
 def route_call(manifest: Manifest, bound: Mapping[str, Any], positional: int, named: Sequence[str]) -> Route:
     """Raises `TypeError`, as Python does, for arguments that are unknown, repeated or missing."""
-    places = {name: place for place, name in enumerate(name_arguments(manifest, bound, positional, named))}
+    names = name_arguments(manifest, bound, positional, named)
+    places: dict[str, Place] = dict(zip(names, range(len(names)) if positional else named, strict=True))
     if missing := [name for name in _required(manifest) if name not in places and name not in bound]:
         raise TypeError(f"{manifest.name}() is missing {', '.join(missing)}; it takes ({describe(manifest, bound)})")
     return Route(

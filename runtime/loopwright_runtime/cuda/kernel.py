@@ -19,7 +19,7 @@ from loopwright_runtime.kernel import MAX_PLANS, Code, Kernel, remember
 from loopwright_runtime.manifest import Tensor
 from loopwright_runtime.memory import Array
 from loopwright_runtime.program import Slots
-from loopwright_runtime.signature import Route
+from loopwright_runtime.signature import Route, Values
 
 
 class GpuKernel(Kernel):
@@ -41,10 +41,14 @@ class GpuKernel(Kernel):
     def __call__(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
         if out is not None and self._has_parameter_out:
             named["out"], out = out, None
-        form: object = len(positional)
-        values = positional
-        if named:
-            form, values = (form, tuple(named)), positional + tuple(named.values())
+        form: object
+        values: Values
+        if not named:
+            form, values = len(positional), positional
+        elif not positional:
+            form, values = tuple(named), named
+        else:
+            form, values = (len(positional), *named), (*positional, *named.values())
         route = self._routes.get(form) or self._new_route(form, len(positional), list(named))
         if out is not None:
             out = tuple(out) if isinstance(out, (tuple, list)) else (out,)
@@ -73,7 +77,7 @@ class GpuKernel(Kernel):
         return shortcut
 
     def _call_through_passage(
-        self, route: Route, values: tuple[Any, ...], slots: Slots, sizes: tuple[Any, ...], out: tuple[Any, ...] | None
+        self, route: Route, values: Values, slots: Slots, sizes: tuple[Any, ...], out: tuple[Any, ...] | None
     ) -> tuple[Any, ...]:
         program, tensors = self._code.program(), self._manifest.results
         arrays = {tensor.name: values[place] for place, _, _, tensor in route.inputs}

@@ -33,7 +33,7 @@ class Passage:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        with self.device.current():
+        with self.device.current(), driver().apart_from_captures():
             try:
                 yield
             finally:  # A call that fails halfway has enqueued work too.

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Final
 
 from loopwright_runtime.artifact import Artifact
-from loopwright_runtime.cuda.device import Device, devices
+from loopwright_runtime.cuda.device import Device, current_device, devices
 from loopwright_runtime.cuda.driver import driver, show_version
 from loopwright_runtime.cuda.target import ARCHITECTURES
 from loopwright_runtime.errors import ArtifactError, DeviceError, TargetError
 from loopwright_runtime.native import LinkedCode, SizedCode
 
+_INVALID_VALUE: Final = 1
 _Load: Final = ctypes.CFUNCTYPE(ctypes.c_int32)
 _PTX_VERSION: Final = re.compile(r"^\.version (\d+)\.(\d+)", re.MULTILINE)
 
@@ -41,9 +42,8 @@ class GpuProgram(LinkedCode):
             return
         self._require_capability(device)
         with device.current(), driver().apart_from_captures():
-            status = _Load(self.address("load"))()
-        if status:
-            raise self.error(status)
+            if status := _Load(self.address("load"))():
+                raise self.error(status)
         self._loaded_on.add(device.ordinal)
 
     def unload(self) -> None:
@@ -56,6 +56,8 @@ class GpuProgram(LinkedCode):
         return SizedCode(self, sizes)
 
     def error(self, status: int, details: Sequence[int] = ()) -> Exception:
+        if status == -_INVALID_VALUE and not (device := current_device()).runs_all_of(ARCHITECTURES[self.manifest.isa]):
+            return self._refusal(f"and {device} has less shared memory; build it again with the target 'cuda'")
         if status < 0:
             return DeviceError(f"the kernel {self.manifest.name!r} failed: {driver().explain(-status)}")
         return super().error(status, details)

@@ -78,5 +78,12 @@ def test_calls_follow_their_arrays_among_several_devices():
         with devices()[1].current():
             assert resolve_target("cuda").isa.name == "cuda:sm_86"
             assert_same(kernel(x, w), scale(x, w))
+
+        source = "def flip(X: f32[N]) -> f32[N]:\\n    Y[i] = X[N - 1 - i]\\n    return Y"
+        steps = 'o, t = Y.split(i, 30000); Y.bind(o, "blockIdx.x"); S = X.cache_read("shared"); S.compute_at(Y, o)'
+        roomy, row = lw.build(source, steps, {"N": 30000}, "cuda:sm_80"), np.arange(30000, dtype=np.float32)
+        assert_same(roomy(row), row[::-1])
+        with devices()[1].current(), pytest.raises(lw.ArtifactError, match="GPU 1 .* has less shared memory"):
+            roomy(row)
     """
     run_script(script, os.environ | mock.machine(devices=(90, 86, 75)))

@@ -13,7 +13,7 @@ from loopwright_runtime.cuda.arrays.view import View
 from loopwright_runtime.cuda.memory import keep_if_captured
 from loopwright_runtime.dtypes import DType
 from loopwright_runtime.program import Slots
-from loopwright_runtime.signature import Inputs
+from loopwright_runtime.signature import Inputs, Values
 
 
 class CuPy(Library):
@@ -29,7 +29,7 @@ class CuPy(Library):
     def ordinal(self, array: Any) -> int:
         return array.data.device_id  # type: ignore[no-any-return]
 
-    def read(self, inputs: Inputs, values: tuple[Any, ...], slots: Slots) -> tuple[Any, ...]:
+    def read(self, inputs: Inputs, values: Values, slots: Slots) -> tuple[Any, ...]:
         reading: tuple[Any, ...] = ()
         for place, slot, dtype, _ in inputs:
             array = values[place]

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from loopwright_runtime.cuda.arrays.view import View
 from loopwright_runtime.dtypes import DType
 from loopwright_runtime.program import Slots
-from loopwright_runtime.signature import Inputs
+from loopwright_runtime.signature import Inputs, Values
 
 
 class Library(ABC):
@@ -30,7 +30,7 @@ class Library(ABC):
         """Negative unless the array is on a GPU."""
 
     @abstractmethod
-    def read(self, inputs: Inputs, values: tuple[Any, ...], slots: Slots) -> tuple[Any, ...]:
+    def read(self, inputs: Inputs, values: Values, slots: Slots) -> tuple[Any, ...]:
         """Quickly fill these inputs' slots, and give this library, the device and each shape.
 
         Gives nothing unless all are its own arrays on one GPU, of the right types, dense, aligned and not empty.

@@ -9,7 +9,7 @@ from loopwright_runtime.cuda.arrays.library import Library
 from loopwright_runtime.cuda.arrays.view import View
 from loopwright_runtime.dtypes import DTYPES, U8, DType
 from loopwright_runtime.program import Slots
-from loopwright_runtime.signature import Inputs
+from loopwright_runtime.signature import Inputs, Values
 
 
 class PyTorch(Library):
@@ -20,7 +20,6 @@ class PyTorch(Library):
     def __init__(self, module: ModuleType) -> None:
         self._torch = module
         self._tensor: Any = module.Tensor
-        self._strided = module.strided
         self._scratch_maker = lru_cache(maxsize=1024)(self.maker)
         self.address = module.Tensor.data_ptr
         self._dtypes = {name: getattr(module, _long_name(dtype), None) for name, dtype in DTYPES.items()}
@@ -33,25 +32,27 @@ class PyTorch(Library):
     def ordinal(self, array: Any) -> int:
         return array.get_device() if array.is_cuda else -1
 
-    def read(self, inputs: Inputs, values: tuple[Any, ...], slots: Slots) -> tuple[Any, ...]:
+    def read(self, inputs: Inputs, values: Values, slots: Slots) -> tuple[Any, ...]:
         reading: tuple[Any, ...] = ()
         for place, slot, dtype, tensor in inputs:
             array = values[place]
-            if not (
-                isinstance(array, self._tensor)
-                and array.dtype is self._dtypes[tensor.dtype.name]
-                and array.is_cuda
-                and array.layout is self._strided
-                and array.is_contiguous()
-                and not array.is_neg()
-                and not (array.requires_grad and self._torch.is_grad_enabled())
-            ):
+            try:
+                if not (
+                    isinstance(array, self._tensor)
+                    and array.dtype is self._dtypes[tensor.dtype.name]
+                    and array.is_cuda
+                    and array.is_contiguous()
+                    and not array.is_neg()
+                    and not (array.requires_grad and self._torch.is_grad_enabled())
+                ):
+                    return ()
+                ordinal, shape, address = array.get_device(), array.shape, array.data_ptr()
+            except RuntimeError:  # It is sparse or nested.
                 return ()
-            ordinal = array.get_device()
-            slots[slot] = address = array.data_ptr()
             if not address or address % dtype.itemsize or (reading and ordinal != reading[1]):
                 return ()
-            reading += (array.shape,) if reading else (self, ordinal, array.shape)
+            slots[slot] = address
+            reading += (shape,) if reading else (self, ordinal, shape)
         return reading
 
     def view(self, name: str, array: Any) -> View:
