@@ -83,7 +83,7 @@ def _writes(statement: Stmt, guard: Expr, facts: Facts) -> Iterator[tuple[Expr, 
 
 
 def _as_copy(write: Write) -> Copy | None:
-    value, condition, zero = write.value, TRUE, build.constant(0, write.buffer.dtype)
+    value, zero = write.value, build.constant(0, write.buffer.dtype)
     conditions: list[Expr] = []
     while isinstance(value, Op) and value.name == "select" and zero in value.children[1:]:
         test, then, otherwise = value.children

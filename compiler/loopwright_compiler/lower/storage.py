@@ -70,7 +70,7 @@ class View:
             spans[axis] = Interval(span.first, span.first + extent - 1)
         layout = plan.layout or Layout(stage.axes, ())
         chunk = _CHUNK_BYTES // min([buffer.dtype.bytes for buffer in stage.buffers])
-        swizzle = plan.swizzle and _Swizzle(chunk, plan.swizzle.count)
+        swizzle = _Swizzle(chunk, plan.swizzle.count) if plan.swizzle else None
         return View(stage.axes, layout, Unfolding(spans, {}, layout.relations, place.sizes), plan.copies, swizzle)
 
     @property

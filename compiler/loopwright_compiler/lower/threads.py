@@ -92,7 +92,7 @@ class Threads:
                 raise refusal(f'{cause}; compute it inside the block loops, with store_in("shared")', mark.at)
             if mark.thread_indices and scope == "local":
                 self._check_local(plan, mark, loop in plan.reducing)
-        is_divided = any(mark.is_threaded for site in around if (mark := self._sites.mark(site)))
+        is_divided = any(outer and outer.is_threaded for outer in map(self._sites.mark, around))
         for reader in self._sites.readers[plan.name] if scope == "local" and is_divided else ():
             inside = [site.stage for site in self._sites.around[reader.name] if site.stage] + [reader.name]
             hosts = {site.stage for site in around}

@@ -112,8 +112,10 @@ def _spatial_relations(plan: Plan) -> tuple[Relation, ...]:
 def _taking_over(plan: Plan, stage: Stage) -> Plan:
     """A plan for a stage that does `plan`'s work, in its place. Threads stay with the stage that keeps the result."""
     marks = {v: mark for v, mark in plan.marks.items() if v in plan.reducing or mark.step in ("vectorize", "unroll")}
-    storage = dict.fromkeys(["store", "hoist", "scope", "scope_at", "layout", "pipeline", "swizzle"])
-    return replace(plan, stage=stage, marks=marks, **storage)
+    unstored = replace(
+        plan, store=None, hoist=None, scope=None, scope_at=None, layout=None, pipeline=None, swizzle=None
+    )
+    return replace(unstored, stage=stage, marks=marks)
 
 
 def _handed_over(schedule: Schedule, old: Plan, new: Plan, kept: frozenset[Buffer]) -> Schedule:
