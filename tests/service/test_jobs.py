@@ -1,9 +1,10 @@
 import base64
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
 from loopwright_store import TrialResult
+from loopwright_tuner.settings import LARGEST_SEED, SAMPLERS, Settings
 from tests.service.support import (
     GRAVITON,
     JOB,
@@ -67,6 +68,27 @@ def test_equal_requests_share_a_job_and_each_reads_its_own_names(client, store):
     assert submit(client, source=None, operator=job["operator"])["id"] == job["id"]
     shared = submit(client, source=RENAMED, sizes={"S": 2, "N": 16, "M": 8}, target=ZEN.isa, threads=4)
     assert (shared["id"], shared["best"]["schedule"]) == (job["id"], RENAMED_SCHEDULE)
+
+
+def test_a_job_has_search_settings_and_is_shared_only_under_the_same(client, store):
+    store.workers.register(ZEN)
+    usual = submit(client)
+    assert asdict(Settings()).items() <= usual.items(), "the service and the tuner have the same defaults"
+    assert submit(client, **asdict(Settings()))["id"] == usual["id"]
+    for sampler in SAMPLERS:
+        settings = Settings(sampler, LARGEST_SEED, stop_early=False)
+        job = submit(client, **asdict(settings))
+        assert asdict(settings).items() <= job.items()
+        assert Settings(**store.jobs.get(job["id"]).search) == settings
+    lease = store.queue.claim(ZEN, job_id=usual["id"])
+    store.queue.report(lease, ending="converged")
+    assert (usual["ending"], fetch(client, usual)["ending"]) == (None, "converged")
+
+
+@pytest.mark.parametrize("bad", [{"sampler": "best"}, {"seed": -1}, {"seed": LARGEST_SEED + 1}, {"stop_early": 0}])
+def test_bad_search_settings_are_refused(client, bad):
+    answer = client.post("/v1/jobs", json={"source": SOURCE, **bad})
+    assert next(iter(bad)) in problem(answer, 422)["detail"]
 
 
 def test_a_job_uses_its_own_names_not_those_first_posted(client, store):

@@ -54,6 +54,7 @@ def test_a_job_is_recorded_and_the_next_goes_on_from_it(site):
     again = site.tune(script=script)
     assert (again.artifact.sha256, again.schedule, again.earlier_trials) == (winner.artifact, result.schedule, 4)
     assert Observation({"name": "fast"}, trials["fast"].relative_time) in script.experience.own
+    assert trials["slow"].relative_time == site.trials(again.job)["slow"].relative_time == 1, "the default is the unit"
     assert site.store.winners.get(site.key()) == winner
 
 

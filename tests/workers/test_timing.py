@@ -51,6 +51,16 @@ def test_the_gain_must_be_three_percent(ratio, wins):
     assert race(*watches, allowance_seconds=60).wins is wins
 
 
+def test_a_short_disturbance_does_not_lose_a_race():
+    machine = Machine(0)
+    winner, faster = machine.watch(5e-4), machine.watch(4.4e-4)
+    calm_from = machine.now + 0.01
+    disturbed = Stopwatch(
+        lambda calls: faster._repeat(calls) * (1.4 if machine.now < calm_from else 1), 4.4e-4, faster.clock
+    )
+    assert race(disturbed, winner, 0.6).wins
+
+
 def test_a_lucky_early_time_does_not_shut_out_a_later_challenger():
     machine = Machine(0)
     winner = machine.watch(0.01)

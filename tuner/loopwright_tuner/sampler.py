@@ -35,7 +35,7 @@ _NEARBY_TRIALS: Final = 80
 _LEADERS: Final = 8
 _CROSSINGS: Final = 24
 _SECOND_STEPS: Final = 4
-_OPTIMISM: Final = (0.5, 1.0, 2.0)
+_OPTIMISM: Final = (0.3, 0.7, 1.5)
 """In standard deviations. Each proposal draws one, so that some refine and others explore."""
 
 _MOST_WRITTEN: Final = 6

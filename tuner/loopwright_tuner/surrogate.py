@@ -20,7 +20,7 @@ Array: TypeAlias = NDArray[np.float64]
 # Variances, in the units of `_losses`. A knob has an effect of its own, and one that depends on the other knobs.
 _OWN_EFFECT: Final = 0.002
 _JOINT_EFFECT: Final = 0.02
-_NOISE: Final = 0.03**2
+_NOISE: Final = 0.04**2
 _LEVEL: Final = 1.0
 
 _REACH: Final = 6.0

@@ -66,6 +66,7 @@ class Contest:
         self._quiet = quiet
         self._patience = 1
         self._unit: float | None = None
+        self._unit_entry: Entry | None = None
         self._turn_started = time.monotonic()
         self._measured: dict[str, tuple[Entry, float]] = {}
         self._tried: set[str] = set()
@@ -87,8 +88,8 @@ class Contest:
         return None if known is None else known[1]
 
     def take_as_unit(self, entry: Entry) -> None:
-        """From now on, relative times are multiples of this kernel's, if it has been measured."""
-        self._unit = self.score(entry) or self._unit
+        """Once this kernel passes its trial, relative times are multiples of its own, not of the first winner's."""
+        self._unit_entry = entry
 
     def relative_time(self, entry: Entry) -> float | None:
         """Its score in a unit that all jobs for the problem share, so that each can learn from the others' trials."""
@@ -196,6 +197,8 @@ class Contest:
         self._tried.add(binary)
         if isinstance(outcome, Measured):
             self._take_note(entry, outcome)
+            if entry is self._unit_entry:
+                self._unit = self.score(entry)
         else:
             self._measured.pop(binary, None)
         duration = entry.build_seconds + time.monotonic() - self._turn_started

@@ -41,8 +41,10 @@ _GRACE_SECONDS: Final = 1.0
 _FIRST_TURN_SECONDS: Final = 1.5
 _LEAST_SEARCH_SECONDS: Final = 0.25
 _MOST_BUILDERS: Final = 6
-_FINALISTS: Final = 3
-_FINALIST_RATIO: Final = 1.08
+_FINALISTS: Final = 8
+_FINALIST_RATIO: Final = 1.2
+_FINAL_SHARES: Final = 4
+"""A final race may take one of this many shares of the time that is left. Most are decided in much less."""
 _FINAL_SHARE: Final = 0.06
 _MOST_FINAL_SECONDS: Final = 6.0
 _PLAIN_SHARE: Final = 0.15
@@ -137,8 +139,6 @@ class _Job:
             admit(plan.incumbent)
         while not self._supply.is_empty:
             self._step()
-        if default := self._yardsticks.get(self._default):
-            self._contest.take_as_unit(default)
 
     def _search(self) -> Ending:
         if not self._goes_on(_LEAST_SEARCH_SECONDS):
@@ -169,8 +169,9 @@ class _Job:
         # The default too, since its score may rest on a long chain of races, and the summary shows it.
         rivals += [entry for schedule, entry in self._yardsticks.items() if schedule == self._default]
         deadline = time.monotonic() + min(self._remaining() - self._plain_seconds(), self._final_seconds())
+        self._rig.runner.vacate()  # The winner gets fresh memory too, in case it owes its place to a lucky address.
         for place, rival in enumerate(rivals):
-            share = (deadline - time.monotonic()) / (len(rivals) - place)
+            share = (deadline - time.monotonic()) / min(len(rivals) - place, _FINAL_SHARES)
             seconds = self._contest.seconds(rival)
             if seconds is not None and 6 * seconds < share and not self._contest.is_winner(rival):
                 self._contest.rematch(rival, share - 2 * seconds)
@@ -212,6 +213,8 @@ class _Job:
         entry = Entry(built.schedule, built.result, built.knobs, built.seconds)
         if built.schedule in (self._default, PLAIN_LOOPS):
             self._yardsticks[built.schedule] = entry
+        if built.schedule == self._default:
+            self._contest.take_as_unit(entry)
         if built.schedule == PLAIN_LOOPS and built.schedule != self._default and not built.knobs:
             return None  # Their turn comes at the end.
         if not self._contest.has_tried(entry):
