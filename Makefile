@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 # An editable install compiles no bytecode, and under PYTHONDONTWRITEBYTECODE each trial process would do it afresh.
 BYTE_COMPILE := $(BIN)/python -m compileall -q $(wildcard */loopwright*/)
 
-.PHONY: demo test test-gpu fuzz bench bench-gpu lint format clean
+.PHONY: demo test test-gpu fuzz bench bench-search bench-tvm bench-gpu lint format clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -39,8 +39,16 @@ fuzz: $(VENV)/installed-dev
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks.race $(or $(BENCH),--chart docs/performance.svg)
 
+bench-tvm: $(VENV)/installed-bench
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench-tvm]'
+	$(BIN)/python -m benchmarks.race --tvm $(BENCH)
+
 bench-gpu: $(VENV)/installed-bench $(VENV)/installed-cuda
 	$(BIN)/python -m benchmarks.race --target cuda $(BENCH)
+
+# Compares the samplers, and measures the search's pace, in about 8 minutes: make bench-search BENCH="--budget 30"
+bench-search: $(VENV)/installed
+	$(BIN)/python -m benchmarks.search $(BENCH)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
