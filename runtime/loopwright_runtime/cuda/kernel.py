@@ -39,6 +39,7 @@ class GpuKernel(Kernel):
         """The type and the device of a bound array, for the results of calls that pass no array."""
 
     def __call__(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
+        # It opens as `CpuKernel.__call__` does. A shared method would add its own cost to both.
         if out is not None and self._has_parameter_out:
             named["out"], out = out, None
         form: object
