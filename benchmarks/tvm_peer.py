@@ -24,6 +24,8 @@ from tvm.s_tir.meta_schedule.measure_callback import MeasureCallback, PyMeasureC
 from benchmarks.suite import Arrays, BenchmarkError, Case
 from benchmarks.timing import Call
 
+_OUT_OF_TIME: Final = "the budget is spent"
+
 _BATCH: Final = 16
 """The budget is only looked at between batches of trials. TVM's usual 64 can take longer than all of it."""
 
@@ -92,7 +94,7 @@ def _search(function: Any, target: Any, threads: int, budget: float) -> Any:
     class Deadline(PyMeasureCallback):  # type: ignore[misc]
         def apply(self, *batch: object) -> None:
             if time.monotonic() > deadline:
-                raise TimeoutError  # MetaSchedule counts trials, and has no other way to stop.
+                raise RuntimeError(_OUT_OF_TIME)  # MetaSchedule counts trials, and has no other way to stop.
 
     logging.disable(logging.INFO)  # It would print a table for each batch, among the results.
     with tempfile.TemporaryDirectory() as logs:
@@ -109,8 +111,9 @@ def _search(function: Any, target: Any, threads: int, budget: float) -> Any:
                 measure_callbacks=[*MeasureCallback.create("default"), Deadline()],
                 num_tuning_cores=threads,
             )
-        except TimeoutError:
-            pass
+        except RuntimeError as error:
+            if _OUT_OF_TIME not in str(error):  # An exception's class does not survive the trip through C++.
+                raise
         finally:
             runner.pool.shutdown()
     if (schedule := meta_schedule.tir_integration.compile_tir(database, function, target)) is None:
