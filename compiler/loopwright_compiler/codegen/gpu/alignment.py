@@ -8,10 +8,21 @@ from typing import Final
 from loopwright_compiler.codegen.gpu.accesses import accesses
 from loopwright_compiler.codegen.lanes import position_in
 from loopwright_compiler.ir import build, stmt
-from loopwright_compiler.ir.expr import Buffer, Const, Expr, Op, Sum, Terms, Var
+from loopwright_compiler.ir.expr import ONE, Buffer, Const, Expr, Op, Sum, Terms, Var
 from loopwright_compiler.ir.stmt import For, Let, Stmt
 
 WIDEST_ACCESS: Final = 16
+
+
+def _ragged_end(length: Expr | None, count: int) -> Terms:
+    """The terms of a length that must be a multiple of `count`, lest an access reach past the end.
+
+    Where a guard leaves three, five, six or seven loads of an aligned run, LLVM widens them to a power of two.
+    """
+    if length is None:
+        return ()
+    terms, offset = build.linear_parts(length)
+    return (*terms, (ONE, offset)) if (offset % count).bit_count() > 1 else terms
 
 
 class Alignment:
@@ -38,15 +49,22 @@ class Alignment:
                 offsets[buffer, terms].add(offset)
         for (buffer, terms), present in offsets.items():
             row = shapes[buffer][-1] if shapes[buffer] and may_assume else None
-            if (widest := self._claim(buffer, terms, present, row)) and buffer in tensors:
+            length = build.product(shapes[buffer]) if buffer in tensors else None
+            if (widest := self._claim(buffer, terms, present, row, length)) and buffer in tensors:
                 self.pointers[buffer] = max(widest, self.pointers.get(buffer, 0))
 
-    def _claim(self, buffer: Buffer, terms: Terms, offsets: set[int], row: Expr | None) -> int:
-        """Claims the start of every aligned run among the offsets, and returns the largest alignment."""
+    def _claim(self, buffer: Buffer, terms: Terms, offsets: set[int], row: Expr | None, length: Expr | None) -> int:
+        """Claims the start of every aligned run among the offsets, and returns the largest alignment.
+
+        `length` is the number of elements, unless the buffer is ours and so has room after them.
+        """
         largest, count = 0, 2
         while (size := count * buffer.dtype.bytes) <= WIDEST_ACCESS:
             starts = [start for start in offsets if not start % count and offsets >= {*range(start, start + count)}]
-            doubtful = [(atom, lack) for atom, c in terms if (lack := count // gcd(count, c * self._factor(atom))) > 1]
+            strides = [*terms, *_ragged_end(length, count)]
+            doubtful = [
+                (atom, lack) for atom, c in strides if (lack := count // gcd(count, c * self._factor(atom))) > 1
+            ]
             if not starts or not all(isinstance(row, Var) and build.cofactor(a, row) is not None for a, _ in doubtful):
                 break
             if isinstance(row, Var) and doubtful:

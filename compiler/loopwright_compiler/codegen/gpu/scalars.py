@@ -13,10 +13,14 @@ from loopwright_compiler.ir.expr import Const, Expr, Op
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import Block, If, Lanes, Stmt, Store, block, when
-from loopwright_compiler.lower.tidy import tidy, tidy_at
+from loopwright_compiler.ir.walk import substituter
+from loopwright_compiler.lower.tidy import rewritten, tidy, tidy_at
 
 
 def as_scalars(lanes: Lanes, facts: Facts) -> Stmt:
+    if isinstance(lanes.count, Const) and isinstance(lanes.body, Store) and not list(_guards(lanes.body)):
+        steps = map(Const, range(lanes.count.value))
+        return _side_by_side([rewritten(lanes.body, substituter({lanes.variable: step})) for step in steps])
     guarded = when(lanes.variable < lanes.count, lanes.body)
     copies = [tidy_at(guarded, {lanes.variable: Const(n)}, facts) for n in range(lanes.width)]
     copies = [copy for copy in copies if not stmt.is_nothing(copy)]

@@ -14,7 +14,7 @@ from loopwright_compiler.codegen.gpu.widths import Widths
 from loopwright_compiler.codegen.invariants import changed_buffers
 from loopwright_compiler.codegen.lanes import Storage, position_in
 from loopwright_compiler.codegen.statements import Emitter, Lease
-from loopwright_compiler.codegen.text import Module, Value, memory_type
+from loopwright_compiler.codegen.text import Module, Value, integer, memory_type
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Buffer, Const, Expr, Var
 from loopwright_compiler.ir.facts import Facts
@@ -29,6 +29,7 @@ from loopwright_compiler.ir.stmt import (
     If,
     Let,
     Stmt,
+    Store,
     Wait,
 )
 from loopwright_compiler.lower.tidy import facts_inside
@@ -88,7 +89,10 @@ class ThreadEmitter(Emitter):
         for index, extent in zip((*BLOCK_INDICES, *THREAD_INDICES), (*kernel.grid, *kernel.block), strict=True):
             thread = thread * extent + index
         self.scratch = function.offset(scratch, "i8", function.binary("mul", self.values.of(thread), stride))
-        self._inside(kernel)
+        if FAULT_FLAG in signature.shapes and FAULT_FLAG not in changed_buffers(kernel):
+            self._watching_for_faults(kernel)
+        else:
+            self._inside(kernel)
         function.do("ret void")
         # These bounds tell ptxas how many registers a thread may have.
         extents = [extent.value for extent in kernel.block if isinstance(extent, Const)]
@@ -112,6 +116,15 @@ class ThreadEmitter(Emitter):
             values.bind(block, number)
             values.bind(thread, self._special_register("tid", axis, kernel.block[axis]))
 
+    def _watching_for_faults(self, kernel: Kernel) -> None:
+        """The thread keeps its own flag in a register until it ends, so that a checked read needs no real branch."""
+        function, storage = self.function, self.values.storage
+        flag, storage[FAULT_FLAG] = storage[FAULT_FLAG].pointer, Storage(own := function.stack("i32"), ())
+        function.store(integer(0, "i32"), own, 4)
+        self._inside(kernel)
+        seen = function.load("i32", 0, own, 4)
+        self._either(function.compare("icmp ne", seen, 0), lambda: function.store(seen, flag, 4))
+
     def _special_register(self, name: str, axis: int, extent: Expr) -> Value:
         limit = min(self._facts.upper(extent), MOST_BLOCKS[axis] if name == "ctaid" else MOST_THREADS_PER_BLOCK)
         callee = f"@llvm.nvvm.read.ptx.sreg.{name}.{'xyz'[axis]}()"
@@ -130,6 +143,9 @@ class ThreadEmitter(Emitter):
     def emit(self, statement: Stmt) -> None:
         values = self.values
         match statement:
+            case Store(writes) if len(writes) > 1:
+                values.branch_together([write.value for write in writes])
+                super().emit(statement)
             case If(condition, then, otherwise):
                 test = values.of(condition)
                 self._either(test, lambda: self._given(condition, then), lambda: self._given(~condition, otherwise))

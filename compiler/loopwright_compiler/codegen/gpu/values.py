@@ -1,6 +1,7 @@
 """Emits expressions for a GPU's thread: indices in 32 bits where they fit, and accesses with their alignment."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from typing import Final
@@ -10,7 +11,7 @@ from loopwright_compiler.codegen.gpu.alignment import Alignment
 from loopwright_compiler.codegen.gpu.warp import shuffle
 from loopwright_compiler.codegen.gpu.widths import LARGEST, Widths
 from loopwright_compiler.codegen.lanes import Vector
-from loopwright_compiler.codegen.text import Function, Value, integer, literal, memory_type
+from loopwright_compiler.codegen.text import Function, Value, element_type, integer, literal, memory_type
 from loopwright_compiler.codegen.values import Values
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Buffer, Const, Expr, Fold, Op, Sum, Var
@@ -56,6 +57,47 @@ class ThreadValues(Values):
     def bind(self, variable: Var, value: Value) -> None:
         is_narrow = variable.dtype is INDEX and value.element == "i32"
         super().bind(variable, self.function.convert("sext", value, "i64") if is_narrow else value)
+
+    # Conditions
+
+    def branch_together(self, exprs: Sequence[Expr]) -> None:
+        """Emits the selects that read memory under one condition with one branch, so that their loads can be joined."""
+        groups = defaultdict[Expr, list[Expr]](list)
+        for node in self._certain_selects(exprs):
+            if not all(self._is_harmless(branch, set()) for branch in node.children[1:]):
+                groups[node.children[0]].append(node)
+        for condition, selects in groups.items():
+            if len(selects) > 1:
+                self._branch(condition, selects)
+
+    def _certain_selects(self, exprs: Sequence[Expr]) -> Iterator[Expr]:
+        """Those that read memory, and that evaluating the expressions is sure to come to."""
+        pending, seen = list(exprs)[::-1], set[Expr]()
+        while pending:
+            node = pending.pop()
+            if node.buffers and node not in seen and not isinstance(node, Fold) and not self._emitted(node):
+                seen.add(node)
+                if build.is_op(node, "select"):
+                    yield node
+                else:
+                    pending += node.children[::-1]
+
+    def _branch(self, condition: Expr, selects: list[Expr]) -> None:
+        function = self.function
+        labels, join = [function.label(), function.label()], function.label()
+        function.branch(self.of(condition), *labels)
+        ways: list[tuple[list[Value], str]] = []
+        for side, label in enumerate(labels, 1):
+            function.begin(label)
+            with self.scope(None):
+                self.branch_together(operands := [select.children[side] for select in selects])
+                ways.append((list(map(self.of, operands)), function.jump(join)))
+        function.begin(join)
+        for number, select in enumerate(selects):
+            element, incoming = element_type(select.dtype), [f"[{way[number].name}, %{end}]" for way, end in ways]
+            self._known[self._key(select, None)] = function.let(element, 0, f"phi {element} {', '.join(incoming)}")
+
+    # Indices
 
     def narrow(self, index: Expr) -> Value:
         """The low 32 bits of an index."""
@@ -116,6 +158,8 @@ class ThreadValues(Values):
             if expr.name == "cast" and expr.dtype is BF16:
                 return function.convert("bitcast", function.convert("fptrunc", first, "bfloat"), "i16")
         return super()._operation(expr, values)
+
+    # Memory
 
     def _pointer(self, buffer: Buffer, position: Expr) -> Value:
         """A position that is used lies in its buffer, so in a small one the low bits are all of it."""
