@@ -37,5 +37,6 @@ def test_default_and_sampled_schedules(cuda, pytestconfig, points, name):
     for sample in range(samples + 1):
         case = shrunk(CASES[name], points, odd=sample % 2 == 0)
         schedule = write_schedule(case.problem, target, chooser(sample and f"{name} {sample}"))
+        print(f"Sample {sample}, at {case.sizes}:\n{schedule}")  # pytest shows it after a fault too.
         kernel = lw.build(case.source, schedule, case.sizes, "cuda", case.constant)
-        assert mismatch(cuda, kernel, case, sample) is None, f"at {case.sizes}, with\n{schedule}"
+        assert mismatch(cuda, kernel, case, sample) is None

@@ -98,6 +98,12 @@ def test_wide_accesses_have_a_fallback_for_odd_addresses_and_rows(cuda, dtype, c
         kernel.check(cuda, {"M": 3, "N": columns}, misaligned=misaligned, X=x)
 
 
+def test_a_wide_load_does_not_reach_past_a_tensor(cuda):
+    source = "def double(X: f32[N]) -> f32[N]:\n    Y[j] = X[j] + X[j]\n    return Y"
+    kernel = Built(source, 'jo, ji = Y.split(j, 4)\nY.bind(jo, "threadIdx.x")\nY.vectorize(ji)')
+    kernel.check(cuda, {"N": 7}, X=whole_numbers(7, np.float32))
+
+
 def test_the_general_version_is_not_loaded_until_a_call_needs_it(cuda, mock_gpu):
     sizes, x = {"M": 2, "N": 20}, whole_numbers((2, 20))
     kernel = Built(SCALE.format("i32"), VECTORS.format(4), sizes)
