@@ -8,6 +8,16 @@ BIN := $(VENV)/bin
 # An editable install compiles no bytecode, and under PYTHONDONTWRITEBYTECODE each trial process would do it afresh.
 BYTE_COMPILE := $(BIN)/python -m compileall -q $(wildcard */loopwright*/)
 
+# With no network, the GPU's targets can use PYTHON's own packages, and wheels for the rest: make test-gpu WHEELS=folder
+ifdef WHEELS
+GPU_SETUP := $(VENV)/unpacked-wheels
+GPU_PATH := $(abspath $(VENV)/wheels $(addsuffix ..,$(wildcard */loopwright*/)))
+GPU_PYTHON := PYTHONPATH=$(subst $() ,:,$(GPU_PATH)) $(PYTHON)
+else
+GPU_SETUP := $(VENV)/installed-cuda
+GPU_PYTHON := $(BIN)/python
+endif
+
 .PHONY: demo test test-gpu fuzz bench bench-search bench-tvm bench-gpu lint format clean
 
 demo: $(VENV)/installed
@@ -17,18 +27,8 @@ test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest $(TESTS)
 
 # The tests that use a GPU, on a real one; `make test` runs most of them on a mock driver.
-# With no network, it can use PYTHON's own packages and a folder of wheels for the rest: make test-gpu WHEELS=folder
-ifdef WHEELS
-SPACE := $() $()
-test-gpu:
-	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-index --no-deps --upgrade \
-		--target $(VENV)/wheels $(WHEELS)/*.whl
-	PYTHONPATH=$(subst $(SPACE),:,$(abspath $(VENV)/wheels $(addsuffix ..,$(wildcard */loopwright*/)))) \
-		$(PYTHON) -m pytest --real-gpu $(TESTS)
-else
-test-gpu: $(VENV)/installed-cuda
-	$(BIN)/python -m pytest --real-gpu $(TESTS)
-endif
+test-gpu: $(GPU_SETUP)
+	$(GPU_PYTHON) -m pytest --real-gpu $(TESTS)
 
 # Random operators and schedules, checked against the reference: make fuzz SEEDS=0..20000
 SEEDS ?= 0..1000
@@ -43,8 +43,8 @@ bench-tvm: $(VENV)/installed-bench
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench-tvm]'
 	$(BIN)/python -m benchmarks.race --tvm $(BENCH)
 
-bench-gpu: $(VENV)/installed-bench $(VENV)/installed-cuda
-	$(BIN)/python -m benchmarks.race --target cuda $(BENCH)
+bench-gpu: $(GPU_SETUP)
+	$(GPU_PYTHON) -m benchmarks.race --target cuda $(BENCH)
 
 # Compares the samplers, and measures the search's pace, in about 8 minutes: make bench-search BENCH="--budget 30"
 bench-search: $(VENV)/installed
@@ -82,5 +82,10 @@ $(VENV)/installed-bench: $(VENV)/installed
 	touch $@
 
 $(VENV)/installed-cuda: $(VENV)/installed-dev
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[cuda]' torch
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench,cuda]'
+	touch $@
+
+$(VENV)/unpacked-wheels: $(wildcard $(WHEELS)/*.whl)
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-index --no-deps --upgrade \
+		--target $(VENV)/wheels $(WHEELS)/*.whl
 	touch $@

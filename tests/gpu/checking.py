@@ -22,9 +22,9 @@ CASES = all_cases("cuda")
 
 
 def shrunk(case, points, *, odd):
-    """The case with sizes whose product is about `points`: all odd, or else all powers of two."""
+    """With sizes whose product is about `points`, or less if a point is much work: all odd, or powers of two."""
     sizes = {name: 1 << size.bit_length() - 1 for name, size in case.sizes.items()}
-    while math.prod(sizes.values()) > points:
+    while math.prod(sizes.values()) > points or replace(case, sizes=sizes).problem.operations > 32 * points:
         sizes[max(sizes, key=sizes.get)] //= 2
     if odd:
         sizes = {

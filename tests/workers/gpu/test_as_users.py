@@ -12,18 +12,22 @@ import pytest
 
 import loopwright as lw
 from tests.client.conftest import home  # noqa: F401
-from tests.client.support import LOOPWRIGHT, MATMUL, MATMUL_FILE, assert_multiplies, eventually, serving, started
+from tests.client.support import (
+    LOOPWRIGHT,
+    MATMUL,
+    MATMUL_FILE,
+    assert_multiplies,
+    eventually,
+    matrices,
+    serving,
+    started,
+)
 
 SIZES = {"M": 9, "K": 17, "N": 12}
 TUNE = ["tune", str(MATMUL_FILE), "--size", "M=9", "K=17", "N=12", "--target", "cuda"]
 
 
-@pytest.fixture(autouse=True)
-def _own_locks(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-
-
-def test_a_job_posted_over_http_is_tuned_by_a_gpu_worker(pycuda):
+def test_a_job_posted_over_http_is_tuned_by_a_gpu_worker(pycuda, pytestconfig):
     request = {"source": MATMUL, "sizes": SIZES, "target": "cuda", "constant": ["B"], "budget_seconds": 600}
     with serving() as (_, http):
         workers = {worker["target"].partition(":")[0]: worker for worker in http.get("/v1/workers").json()["items"]}
@@ -38,6 +42,13 @@ def test_a_job_posted_over_http_is_tuned_by_a_gpu_worker(pycuda):
     assert (found["match"], kernel.target) == ("exact", job["target"])
     assert_multiplies(kernel, 9, 17, 12)
     assert "Traceback" not in Path("log").read_text()
+    if pytestconfig.getoption("real_gpu"):
+        import torch
+
+        a, b = matrices(9, 17, 12)
+        product = kernel(torch.from_numpy(a).cuda(), torch.from_numpy(b).cuda())
+        assert product.is_cuda
+        np.testing.assert_array_equal(product.cpu().numpy(), a @ b, strict=True)
 
 
 def test_a_job_stays_queued_until_a_worker_on_the_right_gpu_starts(pycuda, mock_gpu):
@@ -49,8 +60,8 @@ def test_a_job_stays_queued_until_a_worker_on_the_right_gpu_starts(pycuda, mock_
         assert f"job {miss['job']} is {miss['waiting']}" in Path("log").read_text()
 
         # Other jobs are timing on both GPUs. The worker waits for its own, and not for the other.
-        first, second = (Path(f"loopwright-gpu-0000:0{number}:00.0.lock").open("w") for number in (1, 2))  # noqa: SIM115
-        with first, second:
+        locks = [Path(os.environ["TMPDIR"], f"loopwright-gpu-0000:0{number}:00.0.lock") for number in (1, 2)]
+        with locks[0].open("w") as first, locks[1].open("w") as second:
             fcntl.flock(first, fcntl.LOCK_EX)
             fcntl.flock(second, fcntl.LOCK_EX)
             with started("worker", "--target", "cuda", "--device", "1", log="worker.log"):
@@ -89,6 +100,13 @@ def pick(Table: bf16[V, D], Ids: i32[N], scale: f32) -> (bf16[N, D], f32[()]):
     rows, total = result.kernel(table, ids, 2.0)
     np.testing.assert_array_equal(rows, table[ids], strict=True)
     assert total == 2 * table[ids].astype(np.float32).sum()
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4)])
+def test_empty_tensors_can_be_tuned_for(pycuda, shape):
+    result = lw.tune(MATMUL, dict(zip("MKN", shape, strict=True)), target="cuda", budget=0.01, constant=["B"])
+    assert result.outcomes == {"measured": 1}
+    assert_multiplies(result.kernel, *shape)
 
 
 @pytest.mark.parametrize(
