@@ -40,7 +40,10 @@ def random_array(dtype, shape):
 
 
 def assert_right(problem, schedule, *all_sizes):
-    kernel = Kernel(compile_kernel(problem, schedule, HOST))
+    assert_kernel_right(Kernel(compile_kernel(problem, schedule, HOST)), problem, schedule, *all_sizes)
+
+
+def assert_kernel_right(kernel, problem, schedule, *all_sizes):
     for sizes in all_sizes or [problem.sizes]:
         shapes = problem_of(problem.operator.source, sizes).input_shapes
         arrays = {tensor.name: random_array(tensor.dtype, shapes[tensor.name]) for tensor in problem.operator.inputs}
