@@ -103,7 +103,8 @@ class _Run:
                 case = outcome.case = replace(case, schedule=write_schedule(problem, target, _chooser(case.tuner_seed)))
         elif random:
             with self._in("generate"):
-                case = outcome.case = replace(case, schedule=random_schedule(random, problem.pipeline, case.gpu))
+                schedule = random_schedule(random, problem.pipeline, case.gpu, has_cpu=machine_of(target).has_cpu)
+                case = outcome.case = replace(case, schedule=schedule)
         try:
             simulated, native = self._kernels(problem, target)
         except ScheduleError as error:
@@ -126,7 +127,7 @@ class _Run:
             with self._in("compile"):
                 native = Kernel(compile_kernel(problem, case.schedule, target))
         with self._in("lower"):
-            machine = machine_of(target) if case.isa.startswith("cuda") else MACHINE
+            machine = MACHINE if machine_of(target).has_cpu else machine_of(target)
             simulated = simulate_program(problem, lower_for_simulator(problem, case.schedule, machine), case.schedule)
         return simulated, native
 
@@ -163,8 +164,8 @@ def _random_case(random, seed):
     case = replace(random_operator(random), seed=seed, threads=random.choice([2, 3]))
     form = random.random()
     if form < 0.33:
-        # The first has no asynchronous copies.
-        return replace(case, gpu=True, isa="cuda:sm_75" if form < 0.1 else "cuda:sm_90")
+        # The first has no asynchronous copies. The last means the simulator's machine, where CPU steps may join in.
+        return replace(case, gpu=True, isa="cuda:sm_75" if form < 0.08 else "cuda:sm_90" if form < 0.15 else "cpu")
     instruction_sets = runnable_instruction_sets()
     case = replace(case, isa=instruction_sets[int(random.random() * len(instruction_sets))].name)
     if form < 0.38:

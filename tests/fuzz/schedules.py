@@ -41,13 +41,16 @@ _GPU_WEIGHTS = {
     moves.pipeline: 16,
     moves.swizzle: 8,
 }
+_FOR_CPUS = (moves.parallel, moves.tensorize, moves.prefetch)
 _CHANCE_TO_KEEP_A_REFUSED_MOVE = 0.01
 
 
 @deep_recursion()
-def random_schedule(random, pipeline, gpu):
+def random_schedule(random, pipeline, gpu, *, has_cpu=True):
+    """Only the simulator's own machine has both a GPU and a CPU."""
     draft = Draft(pipeline, random, gpu)
     weights = _WEIGHTS | _GPU_WEIGHTS if gpu else _WEIGHTS
+    weights = {move: weight for move, weight in weights.items() if has_cpu or move not in _FOR_CPUS}
     # A few favourites, so that rare moves meet too.
     weights = weights | dict.fromkeys(random.sample(list(weights), 3), 20) | {moves.reckless: 1}
     opening = [
@@ -55,7 +58,7 @@ def random_schedule(random, pipeline, gpu):
         for stage in pipeline.stages
         if gpu and stage.results
     ]
-    opening += [(moves.tensorize, stage.name) for stage in pipeline.stages if random.random() < 0.7]
+    opening += [(moves.tensorize, stage.name) for stage in pipeline.stages if has_cpu and random.random() < 0.7]
     # Later on, few stages are still plain enough to be inlined.
     opening += [(moves.inline, stage.name) for stage in pipeline.stages if not stage.results and random.random() < 0.08]
     length = random.randint(3, 14) + 6 * gpu

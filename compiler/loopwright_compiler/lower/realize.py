@@ -39,7 +39,6 @@ from loopwright_compiler.lower.window import slide
 from loopwright_compiler.pipeline.reads import cover, regions_read
 from loopwright_compiler.pipeline.stage import FIRST_LOOP_ID, Numbering, Tensor
 from loopwright_compiler.schedule.state import Mark, Plan, Schedule, Site, refusal
-from loopwright_runtime.cuda.target import ARCHITECTURES
 
 
 class Realizer:
@@ -200,7 +199,7 @@ class Realizer:
             n for n, loop in enumerate(loops.loops, 1) if Site(plan.name, loop.site) in self._threads.meeting_places
         ]
         writers = THREAD_INDICES if in_launch and self._threads.scopes[plan.name] != "local" else ()
-        ahead = prefetches(loops, self._pipeline, on_gpu=in_launch or self._machine.name in ARCHITECTURES)
+        ahead = prefetches(loops, self._pipeline, on_gpu=in_launch or not self._machine.has_cpu)
         computation = Computation(
             loops, Nest(loops, self), self._numbering, self._kept, max(meetings, default=0), writers, ahead
         )
