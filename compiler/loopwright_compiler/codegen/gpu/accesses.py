@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from loopwright_compiler.ir import build, stmt
-from loopwright_compiler.ir.expr import Buffer, Expr, Load
+from loopwright_compiler.ir.expr import Buffer, Expr, Fold, Load
 from loopwright_compiler.ir.stmt import Copy, Stmt, Store
 from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.language.tree import INDEX
@@ -30,6 +30,6 @@ def steady_parts(index: Expr, is_steady: Callable[[Expr], bool]) -> Iterator[Exp
     terms = build.linear_parts(index)[0]
     if steady := tuple([term for term in terms if is_steady(term[0])]):
         yield build.from_parts(steady)
-    for atom in [atom for atom, _ in terms if not atom.from_data and not is_steady(atom)]:
+    for atom in [atom for atom, _ in terms if not isinstance(atom, Load | Fold) and not is_steady(atom)]:
         for operand in [child for child in atom.children if child.dtype is INDEX]:
             yield from steady_parts(operand, is_steady)

@@ -204,14 +204,11 @@ class ThreadEmitter(Emitter):
         outside = [(b, self._shapes[b], i) for b, i in accesses(body) if b in self._shapes and b in values.widths.small]
         positions = {(buffer, position_in(indices, shape)): indices for buffer, shape, indices in outside}
         tested = [node.children[0] for node in all_nodes(body) if build.is_op(node, "nonneg")]
-        indices = [
-            *[position for _, position in positions],
-            *[index for index in tested if index in values.widths.narrow],
-        ]
+        indices = [position for _, position in positions] + [index for index in tested if index in values.widths.narrow]
         parts = dict.fromkeys([part for index in indices for part in steady_parts(index, values.is_ready)])
         if len(parts) <= _MOST_HOISTED:
-            for part in parts:
-                values.narrow(part)
+            for index in parts:
+                values.narrow(index)
             for (buffer, position), element in positions.items():
                 if buffer in self._kernel.shared.offsets and values.is_ready(position):
                     values.pointer_to(buffer, element)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
 from typing import Final
 
 from loopwright_compiler.codegen import arithmetic
@@ -16,6 +15,7 @@ from loopwright_compiler.codegen.values import Values
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Buffer, Const, Expr, Fold, Op, Sum, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.language.tree import INDEX
 from loopwright_runtime.dtypes import BF16, F32, I32, DType
 from loopwright_runtime.target import InstructionSet
@@ -42,8 +42,10 @@ class ThreadValues(Values):
         """For each variable, the number of loops down to the one that changes it."""
 
     def is_ready(self, index: Expr) -> bool:
-        """Whether it can be computed here, and reads nothing."""
-        return not index.from_data and all(variable in self._known for variable in index.variables)
+        """Whether it can be computed here, and neither reads nor loops."""
+        if index.buffers or not all(variable in self._known for variable in index.variables):
+            return False
+        return not index.from_data or not any(isinstance(node, Fold) for node in nodes([index]))
 
     def depth(self, expr: Expr) -> int:
         return max([self.depths.get(variable, 0) for variable in expr.variables], default=0)
@@ -116,8 +118,8 @@ class ThreadValues(Values):
                     Const(offset) if offset else build.from_parts((max(terms[::-1], key=lambda t: self.depth(t[0])),))
                 )
                 return function.binary("add", self.narrow(index - last), self.narrow(last))
-            case Op("mul", factors):
-                return reduce(lambda a, b: function.binary("mul", a, b), map(self.narrow, factors))
+            case Op("mul" | "and" | "or" | "xor" as name, operands):
+                return arithmetic.operate(function, name, list(map(self.narrow, operands)), I32)
             case Op("min" | "max" | "floordiv" | "mod") if self._has_narrow_operands(index):
                 return self._on_indices(index, list(map(self.narrow, index.children)), I32)
         return function.convert("trunc", self.of(index), "i32")
