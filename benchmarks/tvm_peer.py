@@ -66,7 +66,8 @@ def tune_with_tvm(case: Case, inputs: Arrays, threads: int, budget: float) -> Ca
         raise BenchmarkError("the benchmark has no definition of this operator for TVM")
     placeholders = [te.placeholder(array.shape, array.dtype.name, name) for name, array in inputs.items()]
     result = _DEFINITIONS[case.operator](*placeholders)
-    function = te.create_prim_func([*placeholders, result])
+    # Left free, a weight is repacked by the model around the kernel, and there is none here.
+    function = te.create_prim_func([*placeholders, result]).without_attr("layout_free_buffers")
     os.environ |= {"TVM_NUM_THREADS": str(threads), "TVM_BIND_THREADS": "0"}  # Binding would outlast TVM's turn.
     target = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu(), "num-cores": threads})
     with _without_torch():
