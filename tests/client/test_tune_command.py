@@ -68,12 +68,23 @@ def test_a_file_from_windows_is_tuned_and_recorded():
     assert_multiplies(lw.load("matmul.lwk"), 33, 17, 9)
 
     second = invoke(
-        "tune", "matmul.op", "--size", "M=33", "K=17,N=9", "--budget=1", "--constant=A,B", "--out=[red].lwk"
+        "tune",
+        "matmul.op",
+        "--size",
+        "M=33",
+        "K=17,N=9",
+        "--budget=1",
+        "--constant=A,B",
+        "--out=[red].lwk",
+        "--sampler=tpe",
+        "--seed=5",
+        "--no-stop-early",
     )
     assert re.search(r"plain loops .*\n  default .*\n  tuned +[0-9.]+ [mu]s +[0-9.]+ GB/s", second.stdout)
     assert "Saved [red].lwk" in second.stdout
     with Store() as store:
         assert store.winners.get(store.jobs.get(report["job"]).key).artifact == lw.load("[red].lwk").artifact
+        assert store.jobs.page().items[0].search == {"sampler": "tpe", "seed": 5, "stop_early": False}
 
 
 def test_lists_may_come_before_the_file():
@@ -126,6 +137,8 @@ def test_ranges_and_sample_inputs_reach_the_job():
         (["matmul.op", "--range", "A=5..1"], 2, "'A=5..1' is not a range"),
         (["matmul.op", "--budget", "soon"], 2, "30s, 2m"),
         (["matmul.op", "--budget", "25h"], 2, "at most 24 hours"),
+        (["matmul.op", *SIZES, "--sampler", "best"], 2, "choose one of guided, tpe, random"),
+        (["matmul.op", *SIZES, "--seed", "-1"], 2, "the seed must be between 0 and"),
         (["missing\x1b[2J.op"], 2, "cannot read missing\\x1b[2J.op: No such file"),
         (["."], 2, "Is a directory"),
         (["wide.op"], 2, "wide.op: error: the file is not UTF-8"),

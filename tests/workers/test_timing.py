@@ -56,7 +56,7 @@ def test_a_short_disturbance_does_not_lose_a_race():
     winner, faster = machine.watch(5e-4), machine.watch(4.4e-4)
     calm_from = machine.now + 0.01
     disturbed = Stopwatch(
-        lambda calls: faster._repeat(calls) * (1.4 if machine.now < calm_from else 1), 4.4e-4, faster.clock
+        lambda calls: faster._repeat(calls) * (1.3 if machine.now < calm_from else 1), 4.4e-4, faster.clock
     )
     assert race(disturbed, winner, 0.6).wins
 

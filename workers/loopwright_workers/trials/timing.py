@@ -30,8 +30,9 @@ _MOST_SAMPLES: Final = 9
 _FEWEST_PAIRS: Final = 2
 _MOST_PAIRS: Final = 41
 
+_CLOSE_RATIO: Final = 1.25
 _LEAST_RACE_SECONDS: Final = 0.04
-"""A shorter race can lie wholly within one disturbance, and this is little next to what compiling a candidate took."""
+"""A close race lasts this long. A shorter one can lie within one disturbance, and compiling the kernel took longer."""
 
 _LOST_AFTER: Final = ((3, 1.05), (5, 1.0), (9, 0.985), (15, 0.975))
 """A race is given up once it has this many pairs, and their median ratio is above this."""
@@ -105,7 +106,8 @@ def race(challenger: Stopwatch, winner: Stopwatch, allowance_seconds: float) -> 
 
 def _is_over(ratios: Sequence[float], seconds: float, allowance_seconds: float) -> bool:
     is_spent = seconds > allowance_seconds or len(ratios) == _MOST_PAIRS
-    return is_spent or (seconds >= _LEAST_RACE_SECONDS and _is_decided(ratios))
+    is_too_soon = seconds < _LEAST_RACE_SECONDS and median(ratios) < _CLOSE_RATIO
+    return is_spent or (not is_too_soon and _is_decided(ratios))
 
 
 def _is_decided(ratios: Sequence[float]) -> bool:
