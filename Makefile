@@ -10,15 +10,14 @@ BYTE_COMPILE := $(BIN)/python -m compileall -q $(wildcard */loopwright*/)
 
 # With no network, the GPU's targets can use PYTHON's own packages, and wheels for the rest: make test-gpu WHEELS=folder
 ifdef WHEELS
-GPU_SETUP := $(VENV)/unpacked-wheels
-GPU_PATH := $(abspath $(VENV)/wheels $(addsuffix ..,$(wildcard */loopwright*/)))
-GPU_PYTHON := PYTHONPATH=$(subst $() ,:,$(GPU_PATH)) $(PYTHON)
+GPU_SETUP := unpack-wheels
+GPU_PYTHON := PYTHONPATH=$(abspath $(VENV)/wheels) $(PYTHON)
 else
 GPU_SETUP := $(VENV)/installed-cuda
 GPU_PYTHON := $(BIN)/python
 endif
 
-.PHONY: demo test test-gpu fuzz bench bench-search bench-tvm bench-gpu lint format clean
+.PHONY: demo test test-gpu fuzz bench bench-search bench-tvm bench-gpu lint format clean unpack-wheels
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -85,7 +84,8 @@ $(VENV)/installed-cuda: $(VENV)/installed-dev
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench,cuda]'
 	touch $@
 
-$(VENV)/unpacked-wheels: $(wildcard $(WHEELS)/*.whl)
-	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-index --no-deps --upgrade \
-		--target $(VENV)/wheels $(WHEELS)/*.whl
-	touch $@
+UNPACK = $(GPU_PYTHON) -m pip install --quiet --disable-pip-version-check --no-index --no-deps --no-build-isolation \
+	--upgrade --target $(VENV)/wheels
+unpack-wheels:
+	$(UNPACK) $(WHEELS)/*.whl
+	$(UNPACK) .
