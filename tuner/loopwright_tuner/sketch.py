@@ -114,6 +114,9 @@ class _Sketch:
             for own, axis in axes.items():
                 lanes = tile.lanes if axis is tile.vector and own is not led.tile.vector else 1
                 granule[axis] = lcm(led.tile.length(own), lanes)
+                # Where the two tiles are far from lining up, one long step has fewer partial ones.
+                if lanes > 1 and axis in root.fixed and lanes < granule[axis] < root.extents[axis] < 3 * granule[axis]:
+                    granule[axis] = root.extents[axis]
             if not led.chunk:
                 is_aligned = any(own is led.tile.vector and axis is tile.vector for own, axis in axes.items())
                 arrangement = replace(arrangement, steps=granule, vector_first=led.vector_first and is_aligned)

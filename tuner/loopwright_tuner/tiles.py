@@ -24,7 +24,8 @@ _PORTS: Final = 2
 _ISSUE_WIDTH: Final = 5
 _LATENCY: Final = 4
 _LOADS_TO_TRANSPOSE: Final = 4
-_LOADS_FOR_A_NEW_LINE: Final = 2.5
+_LINE_BYTES: Final = 64
+_BYTES_PER_CYCLE_FROM_L2: Final = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +73,7 @@ class TileModel:
         steps = profile.stage.reduction_variables[-1:]
         self._can_pair = bool(dot_factors(profile.stage.reduction)) and profile.longest[steps[0]] > SHORT_LOOP
         self._load_costs: dict[tuple[Access, Var | None], float] = {}
+        self._lines: dict[tuple[Var | None, Var | None, int], float] = {}
         self._packings: dict[Var, list[Packing]] = {}
 
     def _is_long(self, variables: frozenset[Var]) -> bool:
@@ -183,7 +185,7 @@ class TileModel:
             is_sprawling = min(size, profile.terms * _LONG_ROW_BYTES) > 4 * self._target.l1_bytes
             is_wanted = is_vector and (cost > 1 or self._can_pair or (is_sprawling and (is_constant or reuse >= 24)))
             if not is_vector and profile.lengths.keys().isdisjoint(access.indices[-1].slopes):
-                is_wanted = is_sprawling and reuse >= 8 * _LONGEST_ROW
+                is_wanted = size > self._target.l1_bytes and reuse >= 8 * _LONGEST_ROW
             cycles = 0 if is_constant else (min(cost, _LOADS_TO_TRANSPOSE) + 3) / 2 / self.lanes
             found.append(Packing(access.buffer, axis, moving[0], cycles, is_wanted))
         if is_vector:
@@ -230,11 +232,22 @@ class TileModel:
         cost, steps = self.load_cost(access, tile.vector), self.profile.stage.reduction_variables[-1:]
         if not steps:
             return min(cost, _LOADS_TO_TRANSPOSE) if cost > 1 and self.axis_across(tile.vector) is not None else cost
-        if tile.vector in access.variables:
-            return cost * (3 if tile.is_paired else 1)
-        # A value to broadcast is cheap if its cache line also serves the next row or the next step.
-        moving = access.variables.intersection([tile.row_axis, *steps])
-        return _LOADS_FOR_A_NEW_LINE if len(moving) == 2 and moving.isdisjoint(access.indices[-1].slopes) else cost
+        return cost * (3 if tile.is_paired and tile.vector in access.variables else 1)
+
+    def _scattered_lines(self, tile: Tile, rows: int) -> float:
+        """The cache lines from which a tile takes values to broadcast. Each is a wait that no prefetcher foresees."""
+        if (tile.vector, tile.row_axis, rows) not in self._lines:
+            profile, total = self.profile, 0.0
+            lengths = {tile.row_axis: rows} | {variable: profile.extents[variable] for variable in profile.lengths}
+            for access in profile.accesses:
+                if access.indices and tile.vector not in access.variables:
+                    *outer, last = [
+                        1 + sum(abs(slope) * (lengths.get(variable, 1) - 1) for variable, slope in index.slopes.items())
+                        for index in access.indices
+                    ]
+                    total += prod(outer) * min(1 + (last - 1) * access.buffer.dtype.bytes / _LINE_BYTES, 2)
+            self._lines[tile.vector, tile.row_axis, rows] = total
+        return self._lines[tile.vector, tile.row_axis, rows]
 
     def _one_tile(self, tile: Tile, vectors: int, rows: int, packed: list[Buffer]) -> float:
         profile, stage = self.profile, self.profile.stage
@@ -246,6 +259,9 @@ class TileModel:
         )
         arithmetic = (1.2 if tile.is_paired else profile.work) * vectors * rows
         step = max(arithmetic / _PORTS, loads / _PORTS, (arithmetic + loads + 2) / _ISSUE_WIDTH) + loads / 25
+        panel = vectors * tile.lanes * profile.terms * sum(buffer.dtype.bytes for buffer in packed)
+        if panel > self._target.l1_bytes and rows > 1:
+            step = max(step, panel / profile.terms / _BYTES_PER_CYCLE_FROM_L2)
         # Each row of a tile is a stream of its own, and the prefetcher follows only so many.
         step *= (
             1
@@ -278,7 +294,8 @@ class TileModel:
             * (0.5 if is_settled and profile.longest[innermost] <= SHORT_LOOP else 6)
         )
         latency = _LATENCY * (1 + (len(stage.reduction.terms) > 1)) if stage.reduction.terms[0].dtype.is_float else 1
-        return steps * max(step, latency + 0.3) + entries + stores + 4
+        waits = self._scattered_lines(tile, rows) if tile.vector in stage.axes else 0
+        return steps * max(step, latency + 0.3) + entries + stores + waits + 4
 
 
 def _pieces(total: int, size: int) -> list[tuple[int, float]]:
