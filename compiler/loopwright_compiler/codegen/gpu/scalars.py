@@ -18,7 +18,7 @@ from loopwright_compiler.lower.tidy import rewritten, tidy, tidy_at
 
 
 def as_scalars(lanes: Lanes, facts: Facts) -> Stmt:
-    if isinstance(lanes.count, Const) and isinstance(lanes.body, Store) and not list(_guards(lanes.body)):
+    if isinstance(lanes.count, Const) and isinstance(lanes.body, Store) and _is_linear(lanes):
         steps = map(Const, range(lanes.count.value))
         return _side_by_side([rewritten(lanes.body, substituter({lanes.variable: step})) for step in steps])
     guarded = when(lanes.variable < lanes.count, lanes.body)
@@ -32,11 +32,21 @@ def as_scalars(lanes: Lanes, facts: Facts) -> Stmt:
     return when(is_whole, _side_by_side(whole), _side_by_side(partial))
 
 
+def _is_linear(lanes: Lanes) -> bool:
+    """Whether the lane's number is only ever added, so that knowing it leaves nothing more to simplify."""
+    operations = [node for node in all_nodes(lanes.body) if isinstance(node, Op) and not node.from_data]
+    return not any(lanes.variable in node.variables and node.name != "mul" for node in operations)
+
+
 def _guards(root: Stmt) -> Iterator[Expr]:
-    """The conditions on indices that stand between a lane and its reads or writes."""
+    """The conditions on indices that stand between a lane and its write, or the read that it only copies.
+
+    A padded read inside a computation keeps its own test. Other statements can then use its value too, and a warp at
+    the border does not run the computation twice.
+    """
     conditions = [s.condition for s in stmt.statements(root) if isinstance(s, If) and stmt.is_nothing(s.otherwise)]
-    for node in all_nodes(root):
-        match node:
+    for write in [write for s in stmt.statements(root) if isinstance(s, Store) for write in s.writes]:
+        match write.value:
             case Op("select", (condition, then, otherwise)) if bool(then.buffers) != bool(otherwise.buffers):
                 conditions.append(condition if then.buffers else ~condition)
     for condition in conditions:
