@@ -30,6 +30,7 @@ SMALL |= {"matmul_f16": SMALL["matmul"], "attention_f16": SMALL["attention"]}
 
 FEW = [("matmul", 2), ("dense_gelu", 1), ("conv_relu", 1), ("softmax", 2), ("layernorm", 1), ("adaptive_pool", 2)]
 """The samples of an ordinary run."""
+SLOW_TO_COMPILE = {"matmul_f16", "attention_f16", "attention", "dense_gelu"}
 
 
 def sample(name, number):
@@ -49,8 +50,11 @@ def spilled_bytes(problem, schedule, tmp_path):
 
 
 def pytest_generate_tests(metafunc):
+    count = metafunc.config.getoption("gpu_samples")
+    if "operator" in metafunc.fixturenames:
+        metafunc.parametrize("operator", [name for name in SUITE if count or name not in SLOW_TO_COMPILE])
     if "number" in metafunc.fixturenames:
-        if count := metafunc.config.getoption("gpu_samples"):
+        if count:
             points = [(name, number) for number in range(count + 1) for name in SUITE]
         else:
             points = [(name, 0) for name in SUITE if "f16" not in name] + FEW
@@ -75,9 +79,8 @@ def test_even_the_few_samples_stage_pipeline_and_reduce_across_threads():
     assert all(words in nests for words in (" in shared", " ahead:", " across threadIdx"))
 
 
-@pytest.mark.parametrize("name", [name for name in SUITE if "f16" not in name])
-def test_the_default_at_full_size_spills_nothing(name, tmp_path):
-    problem = CASES[name].problem
+def test_the_default_at_full_size_spills_nothing(operator, tmp_path):
+    problem = CASES[operator].problem
     assert spilled_bytes(problem, default_schedule(problem, H100), tmp_path) == 0
 
 
@@ -111,6 +114,23 @@ def test_the_default_for_symbolic_sizes_is_right_at_odd_ones_at_one_and_at_zero(
     problem, odd = problem_of(CASES[name].source), SMALL[name]
     empty = [odd | {size: 0} for size in odd]
     assert_right(problem, default_schedule(problem, H100), odd, dict.fromkeys(odd, 1), *empty)
+
+
+def test_rows_of_open_length_keep_a_patch_in_registers_where_threads_meet():
+    source = """def sums(X: f32[K, M, N]) -> f32[M, N]:
+        Y[i, j] = 2 * sum(X[k, i, j] for k in range(K))
+        return Y
+    """
+    problem, ranks = problem_of(source), {"patch": "height=2", "lanes": "2"}
+
+    def choose(knob):
+        wanted = ranks.get(knob.name.rpartition(".")[2], "")
+        return next(rank for rank, option in enumerate(knob.options) if option.endswith(wanted))
+
+    schedule = write_schedule(problem, H100, choose)
+    assert "Y_0.unroll(i)" in schedule
+    assert "threadIdx.y" in schedule
+    assert_right(problem, schedule, {"K": 5, "M": 3, "N": 7})
 
 
 UNLIKE = OTHERS | {

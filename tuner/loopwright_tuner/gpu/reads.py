@@ -22,7 +22,7 @@ _MOST_WINDOW_TERMS: Final = 49
 
 def bound_of(profile: Profile, loop: Var) -> float:
     """The most steps that a loop can have, or infinity."""
-    return profile.longest.get(loop, profile.extents[loop] if loop in profile.fixed else inf)
+    return max(profile.longest.get(loop, profile.extents[loop] if loop in profile.fixed else inf), 1)
 
 
 def length_of(profile: Profile, loop: Var) -> int:

@@ -43,6 +43,9 @@ def is_contraction(profile: Profile) -> bool:
         len(set(others)) > 1
         and all(count_of(profile, axes) >= _LEAST_REUSE for axes in others)
         and has_independent_loops(profile)
+        and (
+            len(profile.lengths) == 1 or all(n.variables.isdisjoint(profile.extents) for n in profile.lengths.values())
+        )
         and count_of(profile, profile.lengths) >= 4
     )
 

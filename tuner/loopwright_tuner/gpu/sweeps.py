@@ -188,7 +188,7 @@ class Sweep:
                 stem = label = loops.fuse(
                     [*[name for name, _ in before], label], "column" if member.columns else "term"
                 )
-                before, steps = [], steps * prod(max(bound, 1) for _, bound in before)
+                before, steps = [], steps * prod(bound for _, bound in before)
             if self._lanes > 1:
                 label, lane = loops.split(label, self._lanes, f"{stem}_turn", f"{stem}_lane")
                 loops.bind(lane, self._lane_index)
@@ -201,4 +201,4 @@ class Sweep:
             loops.unroll(label, steps, most, min(self._run, most) if is_long else 1)
             if steps > most:
                 break
-            most //= max(int(steps), 1)
+            most //= int(steps)

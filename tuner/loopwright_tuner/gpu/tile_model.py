@@ -161,7 +161,7 @@ def tilings(work: Work, points: Lengths) -> list[Tiling]:
     for threads in _thread_boxes(work, dict(points)):
         options = [Tiling(points, threads, chunk) for chunk in lengths]
         tiling = next((option for option in options if _is_light(work, option)), options[-1])
-        if _is_allowed(work, tiling, stages=1):
+        if _is_allowed(work, tiling):
             costs[tiling] = _cycles(work, tiling)
     return ranked(costs, 6) if costs else []
 
@@ -177,7 +177,7 @@ def _is_light(work: Work, tiling: Tiling) -> bool:
 def chunks(work: Work, tiling: Tiling) -> list[Tiling]:
     """The tiling with other chunks. A longer one saves barriers, but leaves less room for a pipeline."""
     options = [Tiling(tiling.points, tiling.threads, chunk) for chunk in _chunks(work, longer=True)]
-    costs = {option: _cycles(work, option) for option in options if _is_allowed(work, option, stages=1)}
+    costs = {option: _cycles(work, option) for option in options if _is_allowed(work, option)}
     return [tiling, *ranked(costs | {tiling: _cycles(work, tiling)}, 4)]
 
 
@@ -215,11 +215,13 @@ def _registers(work: Work, tiling: Tiling) -> float:
     return _OTHER_REGISTERS + tiling.point_count * work.words + 1.5 * fragments
 
 
-def _is_allowed(work: Work, tiling: Tiling, stages: int) -> bool:
+def _is_allowed(work: Work, tiling: Tiling) -> bool:
     threads = ceil(tiling.thread_count / (4 * WARP)) * 4 * WARP
     most = min(MOST_REGISTERS_PER_THREAD, REGISTERS_PER_MULTIPROCESSOR / threads)
     in_flight = tiling.shared_bytes(work) / (4 * tiling.thread_count)
-    return _registers(work, tiling) + min(in_flight, 32) + 16 <= most and fits(work, tiling, stages)
+    # Nothing takes fewer registers than one point with all that a thread can have.
+    is_least = tiling.point_count == 1 and most == MOST_REGISTERS_PER_THREAD
+    return (is_least or _registers(work, tiling) + min(in_flight, 32) + 16 <= most) and fits(work, tiling)
 
 
 def _cycles(work: Work, tiling: Tiling) -> float:

@@ -50,7 +50,7 @@ class Tiled:
         self._work = Work(
             axes=tuple([(axis, length_of(profile, axis)) for axis in axes]),
             open_axes=frozenset([loop for loop in profile.extents if bound_of(profile, loop) == inf]),
-            windows=tuple([(loop, max(int(bound_of(profile, loop)), 1)) for loop in self._windows]),
+            windows=tuple([(loop, int(bound_of(profile, loop))) for loop in self._windows]),
             chunked=None if self._chunked is None else (self._chunked, length_of(profile, self._chunked)),
             others=count_of(profile, self._others),
             operands=(*self._staged.values(), *direct),
