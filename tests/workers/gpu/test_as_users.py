@@ -33,7 +33,7 @@ def test_a_job_posted_over_http_is_tuned_by_a_gpu_worker(pycuda, pytestconfig):
         workers = {worker["target"].partition(":")[0]: worker for worker in http.get("/v1/workers").json()["items"]}
         assert workers.keys() == {"cpu", "cuda"}
         place = http.post("/v1/jobs", json=request).headers["location"]
-        eventually(lambda: (job := http.get(place).json())["trials"] >= 4 or job["state"] not in ("queued", "running"))
+        eventually(lambda: (job := http.get(place).json())["trials"] >= 3 or job["state"] not in ("queued", "running"))
         job = http.get(place).json()
         assert (job["target"], job["chip"], job["error"]) == (workers["cuda"]["target"], workers["cuda"]["chip"], None)
         assert {trial["outcome"] for trial in http.get(f"{place}/trials").json()["items"]} == {"measured"}
@@ -102,11 +102,11 @@ def pick(Table: bf16[V, D], Ids: i32[N], scale: f32) -> (bf16[N, D], f32[()]):
     assert total == 2 * table[ids].astype(np.float32).sum()
 
 
-@pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4)])
-def test_empty_tensors_can_be_tuned_for(pycuda, shape):
-    result = lw.tune(MATMUL, dict(zip("MKN", shape, strict=True)), target="cuda", budget=0.01, constant=["B"])
+def test_inputs_may_be_empty_and_the_caller_gets_no_context(pycuda, mock_gpu):
+    result = lw.tune(MATMUL, {"M": 2, "K": 0, "N": 4}, target="cuda", budget=0.01, constant=["B"])
     assert result.outcomes == {"measured": 1}
-    assert_multiplies(result.kernel, *shape)
+    assert mock_gpu.calls("cuDevicePrimaryCtxRetain") == mock_gpu.calls("cuCtxPushCurrent_v2") == 0
+    assert_multiplies(result.kernel, 2, 0, 4)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
 """Faulty PTX, run in real processes, costs one trial and is never served."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from loopwright_runtime.errors import TuningError
 from loopwright_runtime.kernel import Kernel
+from loopwright_workers.trials.builders import Builders
+from loopwright_workers.trials.runner import Runner
 from tests.workers.gpu.rigged import ODD, SIZE, Site, schedule
 
 FAULTS = {
@@ -30,8 +34,27 @@ FAULTS = {
 def gauntlet(pycuda, tmp_path_factory):
     """One job that meets every fault between two good kernels."""
     site = Site(tmp_path_factory.mktemp("gauntlet"))
-    with site.store:
+    with site.store, pytest.MonkeyPatch.context() as monkeypatch:
+        site.builders_states = watch_builders_during_timing(monkeypatch)
         yield site, site.tune("slow", *FAULTS, "fast")
+
+
+def watch_builders_during_timing(monkeypatch):
+    states, pids = [], set()
+    submit, time = Builders.submit, Runner.time
+
+    def noting_submit(builders, *arguments):
+        submit(builders, *arguments)
+        pids.update(process._process.pid for process in builders._busy)
+
+    def noting_time(runner, *arguments):
+        outcome = time(runner, *arguments)
+        states.extend(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] for pid in pids)
+        return outcome
+
+    monkeypatch.setattr(Builders, "submit", noting_submit)
+    monkeypatch.setattr(Runner, "time", noting_time)
+    return states
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -52,6 +75,12 @@ def test_each_cost_one_trial_and_only_the_good_kernels_were_served(gauntlet):
 
     x, w = np.random.default_rng(0).standard_normal((2, SIZE), np.float32)
     np.testing.assert_array_equal(Kernel(result.artifact)(x, w), x * w)
+
+
+def test_builders_are_not_suspended_while_the_gpu_times(gauntlet):
+    site, _ = gauntlet
+    assert site.builders_states
+    assert "T" not in site.builders_states
 
 
 def test_endless_plain_loops_do_not_hold_up_a_job_with_no_kernel(pycuda, tmp_path, monkeypatch):

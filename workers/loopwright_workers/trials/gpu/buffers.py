@@ -31,7 +31,7 @@ class Buffer(Banded):
         self.address = int(self._allocation) + self._before.size
         self.__cuda_array_interface__ = {
             "version": 3,
-            "data": (self.address, False),
+            "data": (self.address if self.bytes.size else 0, False),  # An empty array may lie past its allocation.
             "typestr": dtype.str,
             "shape": shape,
             "stream": stream.handle,

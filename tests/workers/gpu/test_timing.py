@@ -1,13 +1,9 @@
-"""What a job does to the GPU, to the cores and to its own process."""
+"""What checking and timing ask of the driver."""
 
 import json
 import subprocess
 import sys
-from pathlib import Path
 
-from loopwright_workers.trials.builders import Builders
-from loopwright_workers.trials.runner import Runner
-from tests.workers.gpu.rigged import Site
 from tests.workers.support import ROOT
 
 # What the trial process does, with the mock's counters in sight.
@@ -48,29 +44,3 @@ def test_timing_replays_graphs_and_candidates_leave_nothing_behind(pycuda, mock_
     assert facts["second"] == facts["first"]
     assert (facts["launches"], facts["replays"]) == (0, 3)  # One as a head start, and two of 32 calls.
     assert (facts["leaked"], facts["libraries"], facts["graphs"]) == (0, 1, 0)
-
-
-def test_builders_run_while_the_gpu_times_and_the_parent_has_no_context(pycuda, mock_gpu, tmp_path, monkeypatch):
-    states, site = watch_builders_during_timing(monkeypatch), Site(tmp_path)
-    with site.store:
-        assert site.tune("slow", "fast").outcomes == {"measured": 2}
-    assert states and "T" not in states
-    assert mock_gpu.calls("cuDevicePrimaryCtxRetain") == mock_gpu.calls("cuCtxPushCurrent_v2") == 0
-
-
-def watch_builders_during_timing(monkeypatch):
-    states, pids = [], set()
-    submit, time = Builders.submit, Runner.time
-
-    def noting_submit(builders, *arguments):
-        submit(builders, *arguments)
-        pids.update(process._process.pid for process in builders._busy)
-
-    def noting_time(runner, *arguments):
-        outcome = time(runner, *arguments)
-        states.extend(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] for pid in pids)
-        return outcome
-
-    monkeypatch.setattr(Builders, "submit", noting_submit)
-    monkeypatch.setattr(Runner, "time", noting_time)
-    return states
