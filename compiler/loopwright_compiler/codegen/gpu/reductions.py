@@ -38,6 +38,7 @@ from loopwright_runtime.cuda.target import MOST_THREADS_PER_BLOCK, WARP
 _MOST_EXCHANGED_BYTES: Final = 8 << 10
 _MOST_READ_IN_TURN: Final = 4
 """With more partial results than this, a second round of shuffles is shorter than a thread reading them all."""
+_SYMMETRIC_ON_INTEGERS: Final = ("min", "max", "and", "or", "xor")
 
 State: TypeAlias = tuple[Load, ...]
 
@@ -201,7 +202,6 @@ def _is_symmetric(reducer: Reducer) -> bool:
     return all(
         isinstance(formula, Op)
         and set(formula.children) == {left, right}
-        and formula.name
-        in (("add", "mul") if left.dtype.is_float else ("add", "mul", "min", "max", "and", "or", "xor"))
+        and (formula.name in ("add", "mul") or (formula.name in _SYMMETRIC_ON_INTEGERS and not left.dtype.is_float))
         for formula, left, right in zip(reducer.combine, reducer.left, reducer.right, strict=True)
     )

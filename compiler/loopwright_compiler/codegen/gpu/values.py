@@ -105,7 +105,7 @@ class ThreadValues(Values):
         """The low 32 bits of an index."""
         if isinstance(index, Const):
             return Value("i32", 0, literal(index.value, I32))
-        return self._remembered((index, I32), lambda: self._new_narrow(index))
+        return self._remembered((self._key(index, None), I32), lambda: self._new_narrow(index))
 
     def _new_narrow(self, index: Expr) -> Value:
         function = self.function
@@ -114,9 +114,8 @@ class ThreadValues(Values):
                 return function.binary("mul", self.narrow(atom), self.narrow(Const(coefficient)))
             case Sum(terms, offset):
                 # What changes most often is added last, so each partial sum is shared, and can leave the inner loops.
-                last = (
-                    Const(offset) if offset else build.from_parts((max(terms[::-1], key=lambda t: self.depth(t[0])),))
-                )
+                deepest = max(reversed(terms), key=lambda term: self.depth(term[0]))
+                last = Const(offset) if offset else build.from_parts((deepest,))
                 return function.binary("add", self.narrow(index - last), self.narrow(last))
             case Op("mul" | "and" | "or" | "xor" as name, operands):
                 return arithmetic.operate(function, name, list(map(self.narrow, operands)), I32)

@@ -176,3 +176,19 @@ def test_a_dead_shared_stage_lends_its_bytes(cuda, mock_gpu):
     sizes = {"M": 2, "N": 5000}
     Built(source, "\n".join(steps), sizes).check(cuda, sizes, X=whole_numbers((2, 5000)))
     assert mock_gpu.calls("cuKernelSetAttribute") == 0
+
+
+def test_an_index_from_a_stage_is_read_again_once_that_has_changed(cuda):
+    source = """def lookup(Table: i32[256], Ids: i32[N]) -> i32[N]:
+        Low[i] = u8(Ids[i])
+        Y[i] = Table[Low[i]]
+        return Y
+    """
+    schedule = """
+        io, ii = Y.split(i, 4)
+        Y.bind(io, "threadIdx.x")
+        Y.unroll(ii)
+        Low.compute_at(Y, ii)
+    """
+    ids = np.arange(12, dtype=np.int32) * 50
+    Built(source, schedule, {"N": 12}).check(cuda, {"N": 12}, Table=np.arange(256, dtype=np.int32), Ids=ids)
