@@ -32,8 +32,9 @@ from loopwright_compiler.ir.stmt import (
     when,
 )
 from loopwright_compiler.lower.limits import MOST_THREADS_ALONG_Z
-from loopwright_compiler.lower.program import Program, Routine
+from loopwright_compiler.lower.program import CompilerBug, Program, Routine
 from loopwright_compiler.lower.tidy import facts_inside, map_inside
+from loopwright_compiler.lower.verify import violations
 from loopwright_compiler.pipeline.stage import Numbering, Requirement
 from loopwright_compiler.schedule.state import refusal
 from loopwright_runtime.cuda.target import MOST_THREADS_PER_BLOCK, Architecture
@@ -60,6 +61,10 @@ def as_kernels(program: Program, architecture: Architecture) -> Program:
     pipeline = program.pipeline
     planner = _Planner(pipeline.facts, architecture, list(pipeline.faults))
     prepare, run = planner.routine(program.prepare), planner.routine(program.run)
+    tensors = frozenset([FAULT_FLAG, *[t.buffer for t in (*pipeline.inputs, *pipeline.results, *program.prepared)]])
+    both = block([prepare.body, run.body])
+    for violation in violations(both, frozenset(pipeline.sizes), frozenset(pipeline.scalars), tensors):
+        raise CompilerBug(f"after as_kernels: {violation}")
     # `shapes` checks what `run` requires, and should tell of any refusal before a caller prepares.
     early = tuple([need for need in prepare.requirements if need not in program.prepare.requirements])
     run = replace(run, requirements=(*run.requirements, *early))

@@ -192,3 +192,13 @@ def test_an_index_from_a_stage_is_read_again_once_that_has_changed(cuda):
     """
     ids = np.arange(12, dtype=np.int32) * 50
     Built(source, schedule, {"N": 12}).check(cuda, {"N": 12}, Table=np.arange(256, dtype=np.int32), Ids=ids)
+
+
+def test_lanes_that_hold_a_reduction_over_padded_reads(cuda):
+    source = """def windows(X: i32[N], Ids: u8[N]) -> i32[N]:
+        Window[i] = sum(X[i + k] if i + k < N else 0 for k in range(3))
+        Y[i] = Window[clamp(Ids[i], 0, N - 1)] + sum(X[k - 1] if k > 0 else 7 for k in range(2))
+        return Y
+    """
+    kernel = Built(source, 'io, ii = Y.split(i, 4)\nY.bind(io, "threadIdx.x")\nY.vectorize(ii)')
+    kernel.check(cuda, {"N": 10}, X=whole_numbers(10), Ids=whole_numbers(10, np.uint8, 0, 12))
