@@ -34,7 +34,7 @@ class Arranger:
 
     def _pointwise(self, profile: Profile, tiles: list[Tile]) -> Arrangement:
         name, weight, vector = profile.stage.name, self._costs.weight(profile), tiles[0].vector
-        across = self._costs.models[name].axis_across(vector)
+        across = self._costs.models[name].reads.axis_across(vector)
         if across is None or vector is None:
             tile = self._draft.choose(name, "tile", tiles[:4], weight)
             return Arrangement(tile, {axis: 1 for axis in profile.stage.axes if axis is not tile.vector})
@@ -79,7 +79,7 @@ class Arranger:
             )
             counts = (fitting, 2 * fitting, max(panel, 4 * fitting), 1)
             options = [None if count == 1 else length_of_piece(extent, 4, count) for count in counts]
-            if self._costs.models[profile.stage.name].streams_rows(tile):
+            if self._costs.models[profile.stage.name].reads.streams_rows(tile.vector):
                 options = [16, 8, 32, *options[:1]]
         else:
             options = [None, 8, 4] if extent <= 64 else [8, 16, None, 4]

@@ -1,7 +1,6 @@
 """The rules for a tile's operands: which are copied into panels or widened, and where."""
 
 from dataclasses import dataclass
-from math import prod
 from typing import Final
 
 from loopwright_compiler.ir.expr import Buffer
@@ -12,8 +11,9 @@ from loopwright_tuner.draft import Draft
 from loopwright_tuner.nests import Site
 from loopwright_tuner.packing import working_type, write_panels, write_rows
 from loopwright_tuner.placing import Placer
+from loopwright_tuner.reads import Packing
 from loopwright_tuner.structure import Access, Graph, Profile
-from loopwright_tuner.tiles import Packing, Tile
+from loopwright_tuner.tiles import Tile
 
 _REUSE_WORTH_WIDENING: Final = 24
 _CYCLES_TO_WIDEN: Final = 0.2
@@ -37,7 +37,7 @@ class Operands:
     def write(self, reader: Profile, tile: Tile) -> list[Buffer]:
         """Returns the inputs that the stage still reads directly."""
         draft, name, weight = self._draft, reader.stage.name, self._costs.weight(reader)
-        model = self._costs.models[name]
+        model = self._costs.models[name].reads
         # An operand that moves with both axes of the tile is packed along the vector.
         offered = [*model.packings(tile.row_axis, is_vector=False), *model.packings(tile.vector, is_vector=True)]
         packings = {packing.buffer: packing for packing in offered}
@@ -57,10 +57,9 @@ class Operands:
     def _widening(self, reader: Profile, access: Access, tile: Tile) -> DType | None:
         """A broadcast value takes longer to convert than a vector does, and has less use."""
         dtype, buffer = working_type(access.buffer, tile), access.buffer
-        reuse = prod(reader.extents[axis] for axis in reader.stage.axes if axis not in access.variables)
         is_alone = sum(other.buffer is buffer for other in reader.accesses) == 1
-        is_plain = access.indices and not any(index.expr.from_data for index in access.indices)
-        if dtype is None or reuse < _REUSE_WORTH_WIDENING or not (is_alone and is_plain and reader.lengths):
+        is_plain = is_alone and access.indices and not access.is_gathered
+        if dtype is None or reader.reuse(access) < _REUSE_WORTH_WIDENING or not (is_plain and reader.lengths):
             return None
         options = [False, True] if tile.vector in access.variables and tile.is_paired else [True, False]
         role = f"widen{reader.accesses.index(access)}"

@@ -6,8 +6,9 @@ from loopwright_compiler.ir.expr import Buffer
 from loopwright_compiler.schedule.tensorize import DOT_TERMS
 from loopwright_runtime.dtypes import F32, I16, DType
 from loopwright_tuner.draft import Draft
+from loopwright_tuner.reads import Packing
 from loopwright_tuner.structure import Profile
-from loopwright_tuner.tiles import Packing, Tile
+from loopwright_tuner.tiles import Tile
 
 _COLUMNS_TRANSPOSED: Final = 8
 

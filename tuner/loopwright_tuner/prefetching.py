@@ -58,7 +58,7 @@ class Prefetcher:
         vector = tile.vector
         if vector is None or vector not in access.variables or reuse > _MOST_REUSE or access.indices[-1].expr.from_data:
             return [None]
-        if any(index.expr.from_data for index in access.indices):
+        if access.is_gathered:
             return [*self._of_picked_rows(profile, access), None]
         slope = abs(access.indices[-1].slopes.get(vector, 0))
         if not slope:

@@ -135,8 +135,7 @@ class _Sketch:
         for model in self._costs.models.values():
             profile = model.profile
             tile = led.tile if profile is leader else self._costs.tiles(profile, profile.whole)[0]
-            packed = model.packings(tile.vector, is_vector=True)
-            packing |= {operand.buffer: operand.cycles_per_element for operand in packed if operand.is_wanted}
+            packing |= {operand.buffer: operand.cycles_per_element for operand in model.reads.packed(tile.vector)}
             if tile.row_axis is not None and profile.stage.reduction:
                 outer = tile.vector if profile is leader and led.vector_first else tile.row_axis
                 length = profile.extents[profile.stage.reduction_variables[0]]

@@ -52,6 +52,10 @@ class Access:
     indices: tuple[Index, ...]
     variables: frozenset[Var]
 
+    @property
+    def is_gathered(self) -> bool:
+        return any(index.expr.from_data for index in self.indices)
+
 
 def instructions(exprs: Iterable[Expr], moving: Iterable[Var]) -> float:
     """Roughly the instructions for the arithmetic that changes with `moving`. A product rides on the sum after it."""
@@ -93,6 +97,10 @@ class Profile:
 
     def lengths_of(self, region: Region) -> dict[Var, float]:
         return {axis: round(region[axis].length) for axis in self.stage.axes}
+
+    def reuse(self, access: Access) -> int:
+        """How many of the stage's points read each element."""
+        return prod(self.extents[axis] for axis in self.stage.axes if axis not in access.variables)
 
     def number(self, expr: Expr) -> int:
         """The value of an index in the middle of the domain."""
