@@ -18,7 +18,7 @@ from benchmarks.search_jobs import Job, Times, Win, race_side_by_side, tune
 from benchmarks.suite import BenchmarkError, Case, select
 from loopwright_tuner.settings import SAMPLERS, SamplerName, Settings
 
-CASES: Final = ("argmax:R=61,Z=7,Y=59,X=277", "adaptive_pool:BC=509,H=61,W=53,OH=5,OW=9")
+CASES: Final = ("adaptive_pool:BC=61,H=61,W=53,OH=5,OW=9", "depthwise:C=67,H=29,W=13")
 PARTS: Final = ("pace", "samplers", "similar")
 
 _EARLY_SHARE: Final = 0.25

@@ -18,7 +18,7 @@ from loopwright_store import Store
 from loopwright_tuner.settings import Settings
 from loopwright_workers.jobs.here import Progress, tune_here
 
-_ROUNDS: Final = 31
+_ROUNDS: Final = 21
 _MOST_TRIALS: Final = 1_000_000
 
 
@@ -92,7 +92,7 @@ def race_side_by_side(case: Case, wins: Iterable[Win]) -> Times:
     kernels = [Kernel(Artifact.from_bytes(code)).bind(**constants) for code in codes]
     out = kernels[0](**varying)
     calls = {str(place): partial(kernel, **varying, out=out) for place, kernel in enumerate(kernels)}
-    times = np.array([*race(calls, {}, partial(host_turn, warm_seconds=0.001, seconds=0.002), _ROUNDS).values()])
+    times = np.array([*race(calls, {}, partial(host_turn, warm_seconds=0.004, seconds=0.002), _ROUNDS).values()])
     # Many short rounds, each compared within itself, since the machine's speed changes from one second to the next.
     pace = np.exp(np.log(times).mean(axis=0))
     return dict(zip(codes, np.median(times / pace, axis=1) * np.median(pace), strict=True))

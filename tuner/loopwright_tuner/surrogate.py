@@ -1,7 +1,7 @@
 """A model of how fast a point is, learned from the trials: a Gaussian process over the values of the knobs.
 
 With a few hundred noisy trials at most, it matters that the model can start from the hardware model's ranks, that it
-knows which options are alike, and that it knows what it has not seen. Trees offer none of the three.
+knows which options are alike, and that it knows what it has not seen.
 """
 
 from collections.abc import Sequence

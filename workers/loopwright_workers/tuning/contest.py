@@ -70,6 +70,7 @@ class Contest:
         self._turn_started = time.monotonic()
         self._measured: dict[str, tuple[Entry, float]] = {}
         self._tried: set[str] = set()
+        self._crowned: list[Entry] = []
         self.failures = Failures()
 
     @property
@@ -107,6 +108,10 @@ class Contest:
         bound = within * self._winner_score() if self.winner else float("inf")
         ranked = sorted(self._measured.values(), key=lambda known: known[1])
         return [entry for entry, score in ranked if score <= bound and not self.is_winner(entry)]
+
+    def former_winners(self) -> list[Entry]:
+        """Latest first. They may be better than they score, since a chain of races adds up the luck of each winner."""
+        return [entry for entry in reversed(self._crowned) if self.score(entry) and not self.is_winner(entry)]
 
     def defend(self, incumbent: Entry) -> None:
         """Take over the winner of an earlier job, if it passes every check again."""
@@ -237,6 +242,7 @@ class Contest:
     def _crown(self, entry: Entry, measured: Measured) -> None:
         self._status.best, self._status.best_seconds = entry, measured.seconds
         self._unit = self._unit or self.score(entry)
+        self._crowned.append(entry)
         self._runner.crown(entry.artifact)
 
     def _winner_score(self) -> float:

@@ -23,7 +23,7 @@ from loopwright_workers.trials.compiling import Compile
 from loopwright_workers.trials.cores import Cores
 from loopwright_workers.trials.rig import Rig
 from loopwright_workers.trials.runner import PULSE_SECONDS
-from loopwright_workers.tuning.contest import Contest
+from loopwright_workers.tuning.contest import Contest, binary_of
 from loopwright_workers.tuning.patience import Patience
 from loopwright_workers.tuning.report import Ending, Entry, Reporter, Status, Trial
 from loopwright_workers.tuning.supply import Built, StartSearch, Supply, start_search
@@ -41,7 +41,8 @@ _GRACE_SECONDS: Final = 1.0
 _FIRST_TURN_SECONDS: Final = 1.5
 _LEAST_SEARCH_SECONDS: Final = 0.25
 _MOST_BUILDERS: Final = 6
-_FINALISTS: Final = 8
+_FORMER_WINNERS: Final = 6
+_FINALISTS: Final = 6
 _FINALIST_RATIO: Final = 1.2
 _FINAL_SHARES: Final = 4
 """A final race may take one of this many shares of the time that is left. Most are decided in much less."""
@@ -163,11 +164,13 @@ class _Job:
         return "exhausted"
 
     def _finish(self) -> None:
-        """Race the closest rivals again, at more length. Plain loops come last, since they may cost the process."""
+        """Race the likeliest rivals again, at more length. Plain loops come last, since they may cost the process."""
         self._status.phase = "confirming"
-        rivals = self._contest.runners_up(_FINALIST_RATIO)[:_FINALISTS]
+        rivals = self._contest.former_winners()[:_FORMER_WINNERS]
+        rivals += self._contest.runners_up(_FINALIST_RATIO)[:_FINALISTS]
         # The default too, since its score may rest on a long chain of races, and the summary shows it.
         rivals += [entry for schedule, entry in self._yardsticks.items() if schedule == self._default]
+        rivals = list({binary_of(rival.artifact): rival for rival in rivals}.values())
         deadline = time.monotonic() + min(self._remaining() - self._plain_seconds(), self._final_seconds())
         self._rig.runner.vacate()  # The winner gets fresh memory too, in case it owes its place to a lucky address.
         for place, rival in enumerate(rivals):
