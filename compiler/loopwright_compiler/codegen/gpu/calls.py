@@ -19,28 +19,43 @@ LAUNCH: Final = "declare i32 @cuLaunchKernel(ptr, i32, i32, i32, i32, i32, i32, 
 
 FIND: Final = """
 declare i32 @cuInit(i32)
+declare i32 @cuThreadExchangeStreamCaptureMode(ptr)
 declare i32 @cuLibraryLoadData(ptr, ptr, ptr, ptr, i32, ptr, ptr, i32)
 declare i32 @cuLibraryUnload(ptr)
 declare i32 @cuLibraryGetKernel(ptr, ptr, ptr)
 
+; A first call may come while a graph is being captured. Loading is no part of the graph, so it relaxes the rules.
 define internal i32 @find(ptr %kernel) #0 {
 entry:
-  %answer = alloca ptr
+  %mode = alloca i32
   %known = load atomic ptr, ptr %kernel acquire, align 8
   %is_known = icmp ne ptr %known, null
-  br i1 %is_known, label %done, label %look
+  br i1 %is_known, label %done, label %start
+start:
+  %started = call i32 @cuInit(i32 0)
+  %has_started = icmp eq i32 %started, 0
+  br i1 %has_started, label %look, label %done
 look:
+  store i32 2, ptr %mode  ; CU_STREAM_CAPTURE_MODE_RELAXED
+  %relaxed = call i32 @cuThreadExchangeStreamCaptureMode(ptr %mode)
+  %looking = call i32 @look_up(ptr %kernel)
+  %restored = call i32 @cuThreadExchangeStreamCaptureMode(ptr %mode)
+  br label %done
+done:
+  %status = phi i32 [0, %entry], [%started, %start], [%looking, %look]
+  ret i32 %status
+}
+
+define internal i32 @look_up(ptr %kernel) #0 {
+entry:
+  %answer = alloca ptr
   %library_field = getelementptr %kernel, ptr %kernel, i64 0, i32 2
   %library = load ptr, ptr %library_field
   %name_field = getelementptr %kernel, ptr %kernel, i64 0, i32 3
   %name = load ptr, ptr %name_field
   %loaded = load atomic ptr, ptr %library acquire, align 8
   %is_loaded = icmp ne ptr %loaded, null
-  br i1 %is_loaded, label %get, label %start
-start:
-  %started = call i32 @cuInit(i32 0)
-  %has_started = icmp eq i32 %started, 0
-  br i1 %has_started, label %load, label %done
+  br i1 %is_loaded, label %get, label %load
 load:
   %field = getelementptr %library, ptr %library, i64 0, i32 1
   %text = load ptr, ptr %field
@@ -57,7 +72,7 @@ yield:
   %ignored = call i32 @cuLibraryUnload(ptr %own)
   br label %get
 get:
-  %handle = phi ptr [%loaded, %look], [%own, %offer], [%rival, %yield]
+  %handle = phi ptr [%loaded, %entry], [%own, %offer], [%rival, %yield]
   %getting = call i32 @cuLibraryGetKernel(ptr %answer, ptr %handle, ptr %name)
   %has_got = icmp eq i32 %getting, 0
   br i1 %has_got, label %keep, label %done
@@ -66,7 +81,7 @@ keep:
   store atomic ptr %found, ptr %kernel release, align 8
   br label %done
 done:
-  %status = phi i32 [0, %entry], [%started, %start], [%loading, %load], [%getting, %get], [0, %keep]
+  %status = phi i32 [%loading, %load], [%getting, %get], [0, %keep]
   ret i32 %status
 }
 
