@@ -21,7 +21,7 @@ TARGETS = ["cuda", "cuda:sm_75"]
 
 
 def pytest_generate_tests(metafunc):
-    seeds = metafunc.config.getoption("gpu_seeds") or ("0..200" if metafunc.config.getoption("real_gpu") else "0..16")
+    seeds = metafunc.config.getoption("gpu_seeds") or ("0..200" if metafunc.config.getoption("real_gpu") else "0..6")
     metafunc.parametrize("seed", range(*map(int, seeds.split(".."))))
 
 

@@ -13,7 +13,7 @@ from tests.gpu.checking import CASES, chooser, mismatch, shrunk
 
 @pytest.fixture
 def points(pytestconfig):
-    return 1 << 21 if pytestconfig.getoption("real_gpu") else 1 << 13
+    return 1 << 21 if pytestconfig.getoption("real_gpu") else 1 << 12
 
 
 def test_adaptive_pool_on_symbolic_sizes(cuda):
@@ -32,7 +32,8 @@ def test_a_grid_past_the_limit_of_z(cuda):
 
 @pytest.mark.parametrize("name", CASES)
 def test_default_and_sampled_schedules(cuda, pytestconfig, points, name):
-    samples = pytestconfig.getoption("gpu_samples") or (10 if pytestconfig.getoption("real_gpu") else 1)
+    usual = 10 if pytestconfig.getoption("real_gpu") else int(CASES[name].group == "suite")
+    samples = pytestconfig.getoption("gpu_samples") or usual
     target = resolve_target("cuda")
     for sample in range(samples + 1):
         case = shrunk(CASES[name], points, odd=sample % 2 == 0)

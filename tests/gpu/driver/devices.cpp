@@ -36,7 +36,9 @@ static int installed_number(CUdevice device) {
     return visible_devices()[device];
 }
 
-int capability(CUdevice device) { return setting(("CAPABILITY_" + std::to_string(installed_number(device))).c_str(), 90); }
+int capability(CUdevice device) {
+    return setting(("CAPABILITY_" + std::to_string(installed_number(device))).c_str(), 90);
+}
 
 int most_shared_bytes(CUdevice device) {
     switch (capability(device)) {
@@ -66,7 +68,8 @@ static int attribute_of(CUdevice device, int attribute) {
     case 34: case 50: return 0;              // PCI_DEVICE_ID, PCI_DOMAIN_ID
     case 37: return 256;                     // GLOBAL_MEMORY_BUS_WIDTH
     case 38: return 256 << 10;               // L2_CACHE_SIZE: small, so that flushing it is quick
-    case 39: return chip == 75 ? 1024 : shared == 99 << 10 || chip == 87 ? 1536 : 2048;  // MAX_THREADS_PER_MULTIPROCESSOR
+    case 39:
+        return chip == 75 ? 1024 : shared == 99 << 10 || chip == 87 ? 1536 : 2048;  // MAX_THREADS_PER_MULTIPROCESSOR
     case 75: return chip / 10;               // COMPUTE_CAPABILITY_MAJOR
     case 76: return chip % 10;               // COMPUTE_CAPABILITY_MINOR
     case 81: return shared + (chip >= 80 ? 1024 : 0);  // MAX_SHARED_MEMORY_PER_MULTIPROCESSOR

@@ -145,7 +145,8 @@ CUresult call(const char *name, bool needs_initialization, void (*body)(const vo
 // Runs the body of an exported function under the lock, and turns a Refusal into its result.
 template <class Body>
 CUresult api(const char *name, const Body &body, bool needs_initialization = true) {
-    return call(name, needs_initialization, [](const void *closure) { (*static_cast<const Body *>(closure))(); }, &body);
+    return call(
+        name, needs_initialization, [](const void *closure) { (*static_cast<const Body *>(closure))(); }, &body);
 }
 
 // devices.cpp

@@ -14,7 +14,8 @@ struct Kernel : Object {
     std::map<CUdevice, int> dynamic_shared_limits;
 
     int &dynamic_shared_limit(CUdevice device) {
-        return dynamic_shared_limits.try_emplace(device, DEFAULT_SHARED_BYTES - code->static_shared_bytes).first->second;
+        return dynamic_shared_limits.try_emplace(device, DEFAULT_SHARED_BYTES - code->static_shared_bytes)
+            .first->second;
     }
 };
 
@@ -48,7 +49,8 @@ static Kernel &loaded_on(CUdevice device, Kernel *kernel) {
     return *kernel;
 }
 
-EXPORT CUresult cuLibraryLoadData(Library **handle, const void *text, int *, void **, unsigned, int *, void **, unsigned) {
+EXPORT CUresult cuLibraryLoadData(Library **handle, const void *text, int *, void **, unsigned, int *, void **,
+                                  unsigned) {
     return api(__func__, [&] {
         require(driver_version() >= 12000, NOT_SUPPORTED, "libraries came with CUDA 12");
         ptx::Module module = parsed(text);
@@ -125,7 +127,8 @@ static void check_shape(const ptx::Kernel &code, ptx::Extent grid, ptx::Extent b
     constexpr ptx::Extent LARGEST_GRID{INT32_MAX, 65535, 65535}, LARGEST_BLOCK{1024, 1024, 64};
     for (int axis = 0; axis < 3; axis++) {
         require(grid[axis] >= 1 && grid[axis] <= LARGEST_GRID[axis], INVALID_VALUE, "the grid is empty or too large");
-        require(block[axis] >= 1 && block[axis] <= LARGEST_BLOCK[axis], INVALID_VALUE, "the block is empty or too large");
+        require(block[axis] >= 1 && block[axis] <= LARGEST_BLOCK[axis], INVALID_VALUE,
+                "the block is empty or too large");
     }
     require(block[0] * block[1] * block[2] <= code.most_threads, INVALID_VALUE, "the block has too many threads");
     require(!code.required_block[0] || block == code.required_block, INVALID_VALUE, "the block differs from .reqntid");

@@ -19,7 +19,9 @@ static To same_bits(From from) {
     return to;
 }
 
-static int fraction_bits(Type type) { return type.kind == Type::BFLOAT ? 7 : type.bits == 16 ? 10 : type.bits == 32 ? 23 : 52; }
+static int fraction_bits(Type type) {
+    return type.kind == Type::BFLOAT ? 7 : type.bits == 16 ? 10 : type.bits == 32 ? 23 : 52;
+}
 
 static int least_exponent(Type type) { return 2 - (1 << (type.bits - fraction_bits(type) - 2)); }
 
@@ -28,12 +30,17 @@ static double decode(Type type, uint64_t bits) {
     if (type.bits == 64) return same_bits<double>(bits);
     if (type.kind == Type::BFLOAT) return same_bits<float>(uint32_t(bits << 16));
     int exponent = bits >> 10 & 31, fraction = bits & 1023;
-    double size = exponent == 31 ? (fraction ? NAN : INFINITY) : exponent ? ldexp(1024 + fraction, exponent - 25) : ldexp(fraction, -24);
+    double size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                  : exponent     ? ldexp(1024 + fraction, exponent - 25)
+                                 : ldexp(fraction, -24);
     return bits & 0x8000 ? -size : size;
 }
 
 static long double to_whole(long double value, int rounding) {
-    return rounding == NEAREST ? rintl(value) : rounding == TO_ZERO ? truncl(value) : rounding == DOWN ? floorl(value) : ceill(value);
+    return rounding == NEAREST   ? rintl(value)
+           : rounding == TO_ZERO ? truncl(value)
+           : rounding == DOWN    ? floorl(value)
+                                 : ceill(value);
 }
 
 // A long double holds any 64-bit integer, so this is the only rounding that a conversion sees.
@@ -44,7 +51,8 @@ static uint64_t encode_rounded(Type type, long double value, int rounding) {
     if (isinf(value)) return sign | infinity;
     int exponent = value == 0 ? least : std::max(ilogbl(value), least);
     // The leading digit adds one to the exponent's field, and a carry out of the fraction another.
-    uint64_t size = (uint64_t(exponent - least) << digits) + uint64_t(fabsl(to_whole(ldexpl(value, digits - exponent), rounding)));
+    uint64_t size =
+        (uint64_t(exponent - least) << digits) + uint64_t(fabsl(to_whole(ldexpl(value, digits - exponent), rounding)));
     bool overflows_to_infinity = rounding == NEAREST || rounding == (sign ? DOWN : UP);
     return sign | std::min(size, overflows_to_infinity ? infinity : infinity - 1);
 }
@@ -60,7 +68,9 @@ static uint64_t flushed(const Instruction &now, Type type, uint64_t bits) {
     return (bits & size) >> fraction_bits(type) ? bits : bits & ~size;
 }
 
-static double operand(const Instruction &now, Type type, uint64_t bits) { return decode(type, flushed(now, type, bits)); }
+static double operand(const Instruction &now, Type type, uint64_t bits) {
+    return decode(type, flushed(now, type, bits));
+}
 
 template <class Function>
 static inline void compute(Thread &thread, Function function) {
@@ -100,7 +110,8 @@ static Execute float_extreme(Statement &s) {
 
 static Execute compare_floats(Statement &s) {
     // A bit each for less, equal, greater and unordered.
-    s.mode = 1 + s.take_one_of({"lt", "eq", "le", "gt", "ne", "ge", "num", "nan", "ltu", "equ", "leu", "gtu", "neu", "geu"});
+    s.mode =
+        1 + s.take_one_of({"lt", "eq", "le", "gt", "ne", "ge", "num", "nan", "ltu", "equ", "leu", "gtu", "neu", "geu"});
     s.type = s.take_type();
     s.flushes = s.take("ftz");
     s.expect(s.mode);
@@ -152,10 +163,11 @@ static Execute convert(Statement &s) {
     return s.with(3, [](Thread &t) { t[0] = converted(*t.now, t[1]) << 16 | converted(*t.now, t[2]); });
 }
 
-#define ARITHMETIC(name, slots, value)                                                                              \
-    {name, [](Statement &s) {                                                                                       \
-        return arithmetic(s, slots, [](Thread &t) { compute(t, [&](double a, double b, double c) { return value; }); }); \
-    }}
+#define ARITHMETIC(name, slots, value)                                                                                 \
+    {name, [](Statement &s) {                                                                                          \
+         return arithmetic(s, slots,                                                                                   \
+                           [](Thread &t) { compute(t, [&](double a, double b, double c) { return value; }); });        \
+     }}
 
 // These leave a NaN's other bits alone.
 #define ON_SIGN(name, slots, value)                                                                     \

@@ -40,7 +40,8 @@ static Execute multiplication(Statement &s, unsigned slots, Execute action) {
 template <bool GREATEST>
 static void extreme(Thread &t) {
     Type type = t.now->type;
-    by_lane(t, [&](uint64_t a, uint64_t b, uint64_t) { return (number(type, a) > number(type, b)) == GREATEST ? a : b; });
+    by_lane(t,
+            [&](uint64_t a, uint64_t b, uint64_t) { return (number(type, a) > number(type, b)) == GREATEST ? a : b; });
 }
 
 static Execute compare_integers(Statement &s) {
@@ -62,7 +63,8 @@ static Execute move(Statement &s) {
     if (s.widths[0] == 1)
         return [](Thread &t) {
             uint64_t whole = 0;
-            for (int part = t.now->count - 1; part > 0; part--) whole = whole << t.now->source.bits | t.now->source.extend(t[part]);
+            for (int part = t.now->count - 1; part > 0; part--)
+                whole = whole << t.now->source.bits | t.now->source.extend(t[part]);
             t[0] = whole;
         };
     return [](Thread &t) {
@@ -108,7 +110,8 @@ static Execute funnel_shift(Statement &s) {
 
 static unsigned shift_distance(Thread &t) { return std::min<uint32_t>(t[2], 64); }
 
-#define SCALAR(name, slots, value) {name, [](Statement &s) { return scalar(s, slots, [](Thread &t) { t[0] = value; }); }}
+#define SCALAR(name, slots, value)                                                                                     \
+    {name, [](Statement &s) { return scalar(s, slots, [](Thread &t) { t[0] = value; }); }}
 
 static Opcodes integer_opcodes(Opcodes::ANY, {
     {"add", [](Statement &s) {

@@ -36,7 +36,16 @@ constexpr int SPACE_SHIFT = 56;
 constexpr uint64_t FIRST_ADDRESS = 1024;  // Of the spaces that are not global, so that a null pointer faults.
 
 // Every operand is a slot of the thread's registers: numbers, labels and the addresses of variables have slots too.
-enum Slot : uint32_t { ALWAYS, SINK, TID, NTID = TID + 3, CTAID = NTID + 3, NCTAID = CTAID + 3, LANE = NCTAID + 3, FIXED_SLOTS };
+enum Slot : uint32_t {
+    ALWAYS,
+    SINK,
+    TID,
+    NTID = TID + 3,
+    CTAID = NTID + 3,
+    NCTAID = CTAID + 3,
+    LANE = NCTAID + 3,
+    FIXED_SLOTS
+};
 
 struct Thread;
 using Execute = void (*)(Thread &);

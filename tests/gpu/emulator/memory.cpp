@@ -24,19 +24,23 @@ static bool comes_before(const Touch &touch, const Thread &thread, Space space) 
            (touch.thread / WARP == thread.number / WARP && touch.warp_phase != thread.warp_phase);
 }
 
-static void check_for_races(Thread &thread, Space space, History *history, uint64_t offset, unsigned size, Access access) {
+static void check_for_races(Thread &thread, Space space, History *history, uint64_t offset, unsigned size,
+                            Access access) {
     Block &block = *thread.block;
     Touch touch{block.phase, thread.warp_phase, thread.number};
     for (uint64_t at = offset; at < offset + size; at++) {
         History &byte = history[at];
         auto check = [&](const Touch &earlier, const char *verb) {
             if (comes_before(earlier, thread, space)) return;
-            std::string other = earlier.phase < block.first_phase ? "another block" : "thread " + std::to_string(earlier.thread);
-            thread.fault(Fault::LAUNCH_FAILED, std::string("a race on ") + SPACE_NAMES[space] + " byte " + std::to_string(at) +
-                                                   ", which " + other + verb + " with no barrier between");
+            std::string other =
+                earlier.phase < block.first_phase ? "another block" : "thread " + std::to_string(earlier.thread);
+            thread.fault(Fault::LAUNCH_FAILED, std::string("a race on ") + SPACE_NAMES[space] + " byte " +
+                                                   std::to_string(at) + ", which " + other + verb +
+                                                   " with no barrier between");
         };
         if (byte.awaited_since >= block.first_phase)
-            thread.fault(Fault::LAUNCH_FAILED, "nothing has waited for the cp.async to shared byte " + std::to_string(at));
+            thread.fault(Fault::LAUNCH_FAILED,
+                         "nothing has waited for the cp.async to shared byte " + std::to_string(at));
         if (access == READ_CONSTANT && byte.write.phase)
             thread.fault(Fault::LAUNCH_FAILED, "the non-coherent cache may not have what this kernel wrote");
         check(byte.write, " wrote");
@@ -53,7 +57,8 @@ static void check_for_races(Thread &thread, Space space, History *history, uint6
 
 static Span span_of(Thread &thread, Space space) {
     const Block &block = *thread.block;
-    const std::vector<uint8_t> *spaces[] = {nullptr, &block.shared, &thread.local, &block.code.constants, &block.launch.parameters, nullptr};
+    const std::vector<uint8_t> *spaces[] = {
+        nullptr, &block.shared, &thread.local, &block.code.constants, &block.launch.parameters, nullptr};
     if (!spaces[space]) return {};
     return {FIRST_ADDRESS, spaces[space]->size(), const_cast<uint8_t *>(spaces[space]->data())};
 }
@@ -70,17 +75,21 @@ static uint8_t *reach(Thread &thread, Space space, unsigned operand, unsigned si
         address = uint32_t(address);  // Their pointers may be in 32-bit registers.
     }
     auto starts_before = [&](const Span &span) { return span.address <= address; };
-    size_t below = space == GLOBAL ? std::partition_point(block.global.begin(), block.global.end(), starts_before) - block.global.begin() : 0;
+    size_t below = space == GLOBAL ? std::partition_point(block.global.begin(), block.global.end(), starts_before) -
+                                         block.global.begin()
+                                   : 0;
     Span span = below ? block.global[below - 1] : span_of(thread, space);
     uint64_t offset = address - span.address;
-    if (address & (alignment - 1)) bad_access(thread, Fault::MISALIGNED_ADDRESS, "is misaligned", space, address, size, access);
+    if (address & (alignment - 1))
+        bad_access(thread, Fault::MISALIGNED_ADDRESS, "is misaligned", space, address, size, access);
     if (offset > span.size || span.size - offset < size || (access >= WRITE && space >= CONSTANT))
         bad_access(thread, Fault::ILLEGAL_ADDRESS, "is out of bounds", space, address, size, access);
     if (space == SHARED) check_for_races(thread, SHARED, block.history.data(), offset, size, access);
     // Many threads may raise one flag: a store that changes nothing is no race.
     if (space == GLOBAL && !(stored && !memcmp(stored, span.bytes + offset, size))) {
         std::shared_ptr<History[]> &history = block.global_history[below - 1];
-        if (!history && access == WRITE) history.reset(static_cast<History *>(calloc(span.size, sizeof(History))), free);
+        if (!history && access == WRITE)
+            history.reset(static_cast<History *>(calloc(span.size, sizeof(History))), free);
         if (history) check_for_races(thread, GLOBAL, history.get(), offset, size, access);
     }
     return span.bytes + offset;
@@ -93,7 +102,9 @@ static Space take_space(Statement &s) {
 
 static void take_hints(Statement &s) {
     while (s.take_one_of({"ca", "cg", "cs", "lu", "cv", "wb", "wt", "volatile", "relaxed", "cta", "gpu", "sys",
-                          "L1::no_allocate", "L1::evict_first", "L1::evict_last", "L2::64B", "L2::128B", "L2::256B"}) >= 0) {}
+                          "L1::no_allocate", "L1::evict_first", "L1::evict_last", "L2::64B", "L2::128B", "L2::256B"}) >=
+           0) {
+    }
 }
 
 // `mode` is the number of elements.
@@ -157,7 +168,8 @@ static void begin_copy(Thread &t) {
     bool size_is_allowed = size == 16 || (!t.now->mode && (size == 4 || size == 8));
     if (!size_is_allowed || source_size > size) t.fault(Fault::LAUNCH_FAILED, "cp.async cannot copy that many bytes");
     Block &block = *t.block;
-    PendingCopy copy{t.committed_groups, uint32_t(reach(t, SHARED, 0, size, size, WRITE) - block.shared.data()), size, {}};
+    PendingCopy copy{
+        t.committed_groups, uint32_t(reach(t, SHARED, 0, size, size, WRITE) - block.shared.data()), size, {}};
     if (source_size) memcpy(copy.bytes, reach(t, GLOBAL, 2, source_size, size, READ), source_size);
     for (uint32_t at = copy.offset; at < copy.offset + size; at++) block.history[at].awaited_since = block.phase;
     t.copies.push_back(copy);

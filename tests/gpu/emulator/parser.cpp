@@ -76,7 +76,8 @@ class Parser {
         } catch (const Rejection &rejection) {
             if (tokens.empty()) throw;
             uint32_t line = tokens[position ? position - 1 : 0].line;
-            throw Rejection{"line " + std::to_string(line + 1) + " of the PTX: " + rejection.message + ": " + (*lines)[line]};
+            throw Rejection{"line " + std::to_string(line + 1) + " of the PTX: " + rejection.message + ": " +
+                            (*lines)[line]};
         }
     }
 
@@ -113,7 +114,8 @@ class Parser {
         for (size_t start = 0, end; start < line.size(); start = end) {
             end = start + 1;
             while (in_word(start) && end < line.size() && in_word(end)) end++;
-            if (!isspace(uint8_t(line[start]))) tokens.push_back({line.substr(start, end - start), uint32_t(lines->size() - 1)});
+            if (!isspace(uint8_t(line[start])))
+                tokens.push_back({line.substr(start, end - start), uint32_t(lines->size() - 1)});
         }
     }
 
@@ -257,7 +259,8 @@ class Parser {
 
         if (!scope.missing_labels.empty()) throw Rejection{"unknown name " + *scope.missing_labels.begin()};
         kernel.static_shared_bytes = rounded_up(kernel.static_shared_bytes, scope.dynamic_alignment);
-        for (uint32_t slot : scope.dynamic_shared) kernel.code->registers[slot] = FIRST_ADDRESS + kernel.static_shared_bytes;
+        for (uint32_t slot : scope.dynamic_shared)
+            kernel.code->registers[slot] = FIRST_ADDRESS + kernel.static_shared_bytes;
         if (kernel.static_shared_bytes > 48 << 10) throw Rejection{"more than 48 KiB of static shared memory"};
         if (kernel.local_bytes > 512 << 10) throw Rejection{"more than 512 KiB of local memory"};
         if (kernel.parameter_bytes > (module.version < 81 ? 4096u : 32764u)) throw Rejection{"too many parameters"};
@@ -269,7 +272,8 @@ class Parser {
         const std::string &directive = next();
         Extent extent = read_extent();
         if (directive == ".reqntid") scope.kernel.required_block = extent;
-        else if (directive == ".maxntid") scope.kernel.most_threads = std::min(1024u, extent[0] * extent[1] * extent[2]);
+        else if (directive == ".maxntid")
+            scope.kernel.most_threads = std::min(1024u, extent[0] * extent[1] * extent[2]);
         else if (directive != ".minnctapersm" && directive != ".maxnreg") throw Rejection{"unknown directive"};
     }
 
@@ -307,7 +311,9 @@ class Parser {
         expect(":");
     }
 
-    uint32_t read_scalar() { return peek() == "-" || isdigit(peek()[0]) ? slot_of_number(number()) : slot_of_name(next()); }
+    uint32_t read_scalar() {
+        return peek() == "-" || isdigit(peek()[0]) ? slot_of_number(number()) : slot_of_name(next());
+    }
 
     std::vector<uint32_t> read_operand() {
         std::vector<uint32_t> slots;
@@ -346,7 +352,8 @@ class Parser {
             for (uint32_t slot : slots) statement.slots[statement.count++] = slot;
         }
         statement.execute = table[opcode](statement);
-        if (!statement.modifiers.empty()) throw Rejection{"the emulator does not know ." + statement.modifiers[0] + " here"};
+        if (!statement.modifiers.empty())
+            throw Rejection{"the emulator does not know ." + statement.modifiers[0] + " here"};
         scope.kernel.code->instructions.push_back(statement);
     }
 };

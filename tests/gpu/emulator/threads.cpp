@@ -15,7 +15,8 @@ void Thread::fault(Fault::Cause cause, const std::string &what) const {
 }
 
 static void meet_warp(Thread &thread, uint32_t members, Collective collective) {
-    if (!(members >> thread.number % WARP & 1)) thread.fault(Fault::LAUNCH_FAILED, "the lane is not in its own member mask");
+    if (!(members >> thread.number % WARP & 1))
+        thread.fault(Fault::LAUNCH_FAILED, "the lane is not in its own member mask");
     thread.state = Thread::AT_WARP;
     thread.members = members;
     thread.collective = collective;
@@ -97,7 +98,8 @@ static bool gather(Thread *warp, unsigned lanes, const Thread &waiting) {
     for (unsigned lane = 0; lane < lanes; lane++) {
         const Thread &other = warp[lane];
         if (!(waiting.members >> lane & 1) || other.state == Thread::EXITED) continue;
-        if (other.state != Thread::AT_WARP || other.now != waiting.now || other.members != waiting.members) return false;
+        if (other.state != Thread::AT_WARP || other.now != waiting.now || other.members != waiting.members)
+            return false;
         present |= 1u << lane;
     }
     waiting.collective(warp, present);
@@ -110,7 +112,8 @@ static void run_warp(Thread *warp, unsigned lanes) {
     for (bool moved = true; moved;) {
         moved = false;
         for (unsigned lane = 0; lane < lanes; lane++) advance(warp[lane]);
-        for (unsigned lane = 0; lane < lanes; lane++) moved |= warp[lane].state == Thread::AT_WARP && gather(warp, lanes, warp[lane]);
+        for (unsigned lane = 0; lane < lanes; lane++)
+            moved |= warp[lane].state == Thread::AT_WARP && gather(warp, lanes, warp[lane]);
     }
     for (unsigned lane = 0; lane < lanes; lane++)
         if (warp[lane].state == Thread::AT_WARP)
@@ -123,11 +126,13 @@ static void run_block(Block &block, std::vector<Thread> &threads) {
     for (;; block.phase++) {
         for (size_t first = 0; first < threads.size(); first += WARP)
             run_warp(&threads[first], std::min<size_t>(WARP, threads.size() - first));
-        auto waiting = std::find_if(threads.begin(), threads.end(), [](Thread &t) { return t.state == Thread::AT_BARRIER; });
+        auto waiting =
+            std::find_if(threads.begin(), threads.end(), [](Thread &t) { return t.state == Thread::AT_BARRIER; });
         if (waiting == threads.end()) return;
         for (Thread &thread : threads) {
             if (thread.now != waiting->now)
-                waiting->fault(Fault::LAUNCH_FAILED, "a divergent barrier: thread " + std::to_string(thread.number) + " never comes here");
+                waiting->fault(Fault::LAUNCH_FAILED,
+                               "a divergent barrier: thread " + std::to_string(thread.number) + " never comes here");
             thread.state = Thread::RUNNING;
             thread.warp_phase = 0;
         }
