@@ -99,6 +99,8 @@ class _Run:
             problem = specialize(operator, case.fixed_sizes, case.constant)
         target = resolve_target(case.isa, None if case.gpu else case.threads)
         if case.tuner_seed is not None:
+            if case.threads == 3:  # Then the rules take these small tensors for large ones.
+                target = replace(target, l1_bytes=32, l2_bytes=16)
             with self._in("tuner"):
                 case = outcome.case = replace(case, schedule=write_schedule(problem, target, _chooser(case.tuner_seed)))
         elif random:

@@ -189,7 +189,7 @@ class Graph:
                     self._readers.setdefault(buffer, []).append(profile)
         self.constants = set(pipeline.constants)
         """The constant inputs, and the stages that can be computed from them once and for all."""
-        for profile in reversed(self.profiles.values() if pipeline.constants else []):
+        for profile in list(self.profiles.values())[::-1] if pipeline.constants else []:
             stage = profile.stage
             has_scalars = any(not expr.variables.isdisjoint(pipeline.scalars) for expr in stage.expressions)
             if stage.reads <= self.constants and not stage.results and not has_scalars:

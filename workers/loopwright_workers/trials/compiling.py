@@ -1,9 +1,10 @@
 """What runs in a builder process."""
 
+import gc
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 from loopwright_compiler import Problem
 from loopwright_runtime.artifact import Artifact
@@ -11,6 +12,9 @@ from loopwright_runtime.cuda.target import AnyTarget
 from loopwright_runtime.errors import ScheduleError
 from loopwright_workers.outcomes import Refused
 from loopwright_workers.task import Task
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS: Final = 50_000
+"""Lowering makes many small objects and few cycles. At Python's usual 700, collecting takes a tenth of its time."""
 
 Compile: TypeAlias = Callable[[Problem, str, AnyTarget], Artifact]
 """A function at the top of a module: the builder imports it by name."""
@@ -20,6 +24,9 @@ Compile: TypeAlias = Callable[[Problem, str, AnyTarget], Artifact]
 class Compiler:
     compile: Compile
     task: Task
+
+    def __post_init__(self) -> None:
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
 
     def build(self, schedule: str) -> Artifact | Refused:
         try:
