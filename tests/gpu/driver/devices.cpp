@@ -1,4 +1,4 @@
-// Devices and their primary contexts. The environment describes the machine, and is read at every call.
+// Devices and their contexts. The environment describes the machine, and is read at every call.
 #include <pthread.h>
 
 #include "driver.h"
@@ -122,7 +122,7 @@ EXPORT CUresult cuDeviceGetAttribute(int *value, int attribute, CUdevice device)
 static thread_local std::vector<Context *> context_stack;
 
 Context &healthy(Context &context) {
-    require(context.retained, CONTEXT_IS_DESTROYED, "the primary context has been released");
+    require(context.retained, CONTEXT_IS_DESTROYED, "the context has been released or destroyed");
     require(!context.fault, context.fault, "");  // The fault's own complaint stays.
     return context;
 }
@@ -146,19 +146,44 @@ static Context *known_context(Context *context) {
     return &live(context);
 }
 
+static Context *retain(Context &context) {
+    static uint64_t started = 0;
+    if (!context.retained++) context.id = ++started;
+    return &context;
+}
+
+static void let_go(Context &context) {
+    require(context.retained, INVALID_CONTEXT, "the context is not retained");
+    if (--context.retained) return;
+    drain(context);
+    free_memory_of(context);
+    for (; context.streams.size() > 1; context.streams.pop_back()) context.streams.back()->destroy();
+}
+
 EXPORT CUresult cuDevicePrimaryCtxRetain(Context **context, CUdevice device) {
-    return api(__func__, [&] { (out(context) = &primary_context(device))->retained++; });
+    return api(__func__, [&] { out(context) = retain(primary_context(device)); });
 }
 
 EXPORT CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
+    return api(__func__, [&] { let_go(primary_context(device)); });
+}
+
+EXPORT CUresult cuCtxCreate_v4(Context **context, void *, unsigned, CUdevice device) {
     return api(__func__, [&] {
-        Context &context = primary_context(device);
-        require(context.retained, INVALID_CONTEXT, "the primary context is not retained");
-        if (--context.retained) return;
-        drain(context);
-        free_memory_of(context);
-        for (; context.streams.size() > 1; context.streams.pop_back()) context.streams.back()->destroy();
+        check_device(device);
+        context_stack.push_back(out(context) = retain(*new Context(device)));
     });
+}
+
+EXPORT CUresult cuCtxDestroy_v2(Context *context) {
+    return api(__func__, [&] {
+        let_go(*known_context(context));
+        if (!context_stack.empty() && context_stack.back() == context) context_stack.pop_back();
+    });
+}
+
+EXPORT CUresult cuCtxGetId(Context *context, uint64_t *id) {
+    return api(__func__, [&] { out(id) = (context ? *known_context(context) : top_context()).id; });
 }
 
 EXPORT CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {

@@ -107,6 +107,7 @@ struct Context : Object {
     explicit Context(CUdevice device) : device(device) {}
     CUdevice device;
     int retained = 0;
+    uint64_t id = 0;  // It changes each time that the context starts.
     CUresult fault = SUCCESS;
     uint64_t nanoseconds = 0;
     Stream legacy{this, true};

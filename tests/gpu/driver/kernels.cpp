@@ -1,4 +1,6 @@
 // Libraries of PTX, their kernels, and launches.
+#include <thread>
+
 #include "driver.h"
 
 // Roughly the emulator's own pace, so that code which repeats a kernel for a measured time ends in about that time.
@@ -55,6 +57,7 @@ EXPORT CUresult cuLibraryLoadData(Library **handle, const void *text, int *, voi
         require(driver_version() >= 12000, NOT_SUPPORTED, "libraries came with CUDA 12");
         ptx::Module module = parsed(text);
         require(module.version <= newest_ptx_version(), UNSUPPORTED_PTX_VERSION, "the PTX is newer than the driver");
+        std::this_thread::sleep_for(std::chrono::milliseconds(setting("COMPILE_MILLISECONDS", 0)));
         Library &library = *(out(handle) = new Library);
         library.module = module;
         for (const ptx::Kernel &code : library.module.kernels) {

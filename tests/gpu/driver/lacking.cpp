@@ -5,7 +5,7 @@
     EXPORT CUresult name() { return api(__func__, [] { throw Refusal{NOT_SUPPORTED, "the mock lacks it"}; }); }
 
 LACKING(cuArray3DCreate_v2) LACKING(cuArray3DGetDescriptor_v2) LACKING(cuArrayCreate_v2) LACKING(cuArrayDestroy)
-LACKING(cuArrayGetDescriptor_v2) LACKING(cuCtxAttach) LACKING(cuCtxCreate_v4) LACKING(cuCtxDetach)
+LACKING(cuArrayGetDescriptor_v2) LACKING(cuCtxAttach) LACKING(cuCtxDetach)
 LACKING(cuCtxDisablePeerAccess) LACKING(cuCtxEnablePeerAccess) LACKING(cuCtxGetApiVersion) LACKING(cuCtxGetCacheConfig)
 LACKING(cuCtxGetLimit) LACKING(cuCtxGetSharedMemConfig) LACKING(cuCtxSetCacheConfig) LACKING(cuCtxSetLimit)
 LACKING(cuCtxSetSharedMemConfig) LACKING(cuDeviceCanAccessPeer) LACKING(cuDeviceComputeCapability)

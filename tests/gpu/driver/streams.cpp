@@ -16,7 +16,7 @@ struct ExecutableGraph : Object {
 };
 
 static thread_local CaptureMode thread_mode = GLOBAL;
-static thread_local Stream *per_thread_streams[16];
+static thread_local std::map<uint64_t, Stream *> per_thread_streams;  // By the context's id.
 
 static void perform(Work &work) {
     Context &context = *work.context;
@@ -87,7 +87,7 @@ Stream &stream_of(Stream *handle) {
     }
     Context &context = current_context();
     if (number < 2) return context.legacy;
-    Stream *&own = per_thread_streams[context.device];
+    Stream *&own = per_thread_streams[context.id];
     if (!driver().objects.count(own)) own = new_stream(context, true);
     return *own;
 }
