@@ -44,3 +44,28 @@ def test_timing_replays_graphs_and_candidates_leave_nothing_behind(pycuda, mock_
     assert facts["second"] == facts["first"]
     assert (facts["launches"], facts["replays"]) == (0, 3)  # One as a head start, and two of 32 calls.
     assert (facts["leaked"], facts["libraries"], facts["graphs"]) == (0, 1, 0)
+
+
+SLOW_DRIVER = """
+import os, pathlib, sys
+from loopwright_compiler import compile_kernel
+from loopwright_runtime.host import tuning_target
+from loopwright_workers.checking import Hints
+from loopwright_workers.task import Task
+from loopwright_workers.trials.bench import Bench, Passed
+
+source = "def twice(X: f32[N]) -> f32[N]:\\n    Y[i] = 2 * X[i]\\n    return Y"
+task = Task(source, {"N": 8}, [], tuning_target("cuda"))
+kernel = compile_kernel(task.problem, "outer, inner = Y.split(i, 4)\\nY.vectorize(inner)", task.target)
+assert "_general" in kernel.ptx
+bench = Bench(task, Hints(), 0, pathlib.Path(sys.argv[1]))
+assert bench.check(kernel, 60) == Passed()
+vars(task)["generous_seconds"] = bench._challenger.call.limit_seconds = 0.1
+os.environ["MOCK_CUDA_COMPILE_MILLISECONDS"] = "300"
+assert bench._call_again(bench._challenger, bench.device.moved[0]) is None
+os._exit(0)
+"""
+
+
+def test_the_time_to_compile_a_general_version_does_not_count_against_a_winner(pycuda, mock_gpu, tmp_path):
+    assert subprocess.run([sys.executable, "-c", SLOW_DRIVER, tmp_path], cwd=ROOT, timeout=120).returncode == 0

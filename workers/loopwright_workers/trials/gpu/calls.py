@@ -26,6 +26,7 @@ _Step: TypeAlias = Callable[[], int]
 _LOAD_SECONDS: Final = 30.0
 """The limit for the driver to compile the PTX."""
 
+_WIDEST_ACCESS_BYTES: Final = 16
 _MOST_CALLS_PER_GRAPH: Final = 128
 _HEAD_START_BELOW_SECONDS: Final = 0.005
 """Beside a longer call, the host's time to launch it is lost in the noise."""
@@ -52,6 +53,13 @@ class GpuCall(Call):
             raise ArtifactError(f"the driver refuses its PTX: {error}") from None
         kernel = Kernel(artifact, lambda _: program)
         super().__init__(artifact, kernel, arguments, outputs, workspace=program.workspace, prepared=program.prepared)
+
+    def set_up(self, *, bind: bool, poison: int) -> None:
+        """Misaligned tensors call for a kernel's general version, which the driver compiles during the call."""
+        tensors = [value for value in (*self._arguments.values(), *self._buffers) if isinstance(value, Buffer)]
+        if any(tensor.address % _WIDEST_ACCESS_BYTES for tensor in tensors):
+            self.limit_seconds += _LOAD_SECONDS
+        super().set_up(bind=bind, poison=poison)
 
     def once(self) -> float:
         """Copying a large result takes far longer than computing it, so that is outside the limit."""
