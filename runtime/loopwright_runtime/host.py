@@ -36,7 +36,9 @@ def device_target(device: Device, architecture: Architecture | None = None) -> G
     if not device.runs_all_of(isa):
         raise TargetError(f"{device} cannot serve as {isa.name}; its own target is {device.architecture.name}")
     launcher = launcher_instruction_set()
-    return GpuTarget(isa, launcher, device.multiprocessors, device.chip, device.l2_bytes, device.ordinal)
+    # Each chip has its own winners, and hosts of two kinds cannot load each other's.
+    chip = f"{device.chip} (AArch64 host)" if launcher == AARCH64 else device.chip
+    return GpuTarget(isa, launcher, device.multiprocessors, chip, device.l2_bytes, device.ordinal)
 
 
 def resolve_target(name: str, threads: int | None = None) -> AnyTarget:
@@ -87,15 +89,19 @@ def runnable_instruction_sets() -> tuple[InstructionSet, ...]:
 def require_runnable(manifest: Manifest) -> None:
     """Raise `ArtifactError` unless this machine has every instruction that the kernel may use."""
     isa = INSTRUCTION_SETS.get(manifest.launcher or manifest.isa)
+    built_for, again = manifest.isa, "build it again with the target 'cpu'"
+    if manifest.launcher:
+        built_for += f" with host code for {manifest.launcher}"
+        again = "build it again on this machine, where the same schedule gives the same PTX"
     if isa is None:
         cause = "which this release does not know; upgrade Loopwright"
     elif not _is_native(isa):
-        cause = f"and this machine is {platform.machine()}; build it again with the target 'cpu'"
+        cause = f"and this machine is {platform.machine()}; {again}"
     elif missing := _missing((*isa.features, *manifest.features)):
-        cause = f"and this processor lacks {', '.join(missing)}; build it again with the target 'cpu'"
+        cause = f"and this processor lacks {', '.join(missing)}; {again}"
     else:
         return
-    raise ArtifactError(f"the kernel {manifest.name!r} was built for {manifest.isa}, {cause}")
+    raise ArtifactError(f"the kernel {manifest.name!r} was built for {built_for}, {cause}")
 
 
 def usable_threads() -> int:
