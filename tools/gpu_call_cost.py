@@ -25,6 +25,7 @@ int cuLibraryGetKernel(long *kernel) { *kernel = 1; return 0; }
 SILENT = """
     cuInit cuDeviceGet cuDeviceGetName cuCtxGetDevice cuLaunchKernel cuLibraryUnload cuKernelSetAttribute cuMemFree_v2
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuStreamIsCapturing cuStreamSynchronize cuThreadExchangeStreamCaptureMode
+    cuCtxGetId cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuPointerGetAttribute
 """
 SOURCE = """
 def scale(X: f32[M, N], W: f32[N]) -> f32[M, N]:

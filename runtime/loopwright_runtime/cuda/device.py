@@ -1,8 +1,7 @@
 """This machine's GPUs."""
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Final
@@ -55,17 +54,9 @@ class Device:
     def is_current(self) -> bool:
         return driver().current_device() == self.handle
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> AbstractContextManager[None]:
         """Work in this thread's context if that is on this device, and else in the primary one."""
-        if self.is_current():
-            yield
-            return
-        driver().call("cuCtxPushCurrent_v2", self.primary_context)
-        try:
-            yield
-        finally:
-            driver().function("cuCtxPopCurrent_v2")(ctypes.c_void_p())
+        return nullcontext() if self.is_current() else driver().inside(self.primary_context)
 
 
 def devices() -> tuple[Device, ...]:

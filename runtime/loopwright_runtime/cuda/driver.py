@@ -23,9 +23,11 @@ _RELAXED_CAPTURE: Final = 2
 _EVENT_WITHOUT_TIMING: Final = 2
 
 _OneInteger: Final = c_int * 1
+_OneId: Final = c_uint64 * 1
 
 # cuda.h maps some names to `_v2` symbols. The plain ones still exist, and take 32-bit addresses.
 _PARAMETERS: Final[dict[str, tuple[Any, ...]]] = {
+    "cuCtxGetId": (c_void_p, POINTER(c_uint64)),
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuDeviceGet": (POINTER(c_int), c_int),
@@ -48,7 +50,7 @@ _PARAMETERS: Final[dict[str, tuple[Any, ...]]] = {
     "cuMemFree_v2": (c_uint64,),
     "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
     "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
-    "cuPointerGetAttribute": (POINTER(c_int), c_int, c_uint64),
+    "cuPointerGetAttribute": (POINTER(c_uint64), c_int, c_uint64),  # A narrower answer fills the low bytes.
     "cuStreamBeginCapture_v2": (c_void_p, c_int),
     "cuStreamEndCapture": (c_void_p, POINTER(c_void_p)),
     "cuStreamIsCapturing": (c_void_p, POINTER(c_int)),
@@ -67,6 +69,7 @@ _BROKEN: Final = (
 _ADVICE: Final = {
     2: "free some of the GPU's memory",
     _NOT_INITIALIZED: FORKED,
+    34: "the libcuda.so.1 that was found is the toolkit's stub; take its folder out of LD_LIBRARY_PATH",
     222: "the driver is too old for this kernel's PTX; upgrade it",
     **dict.fromkeys((700, 714, 715, 716, 717, 718, 719), _BROKEN),
 }
@@ -90,14 +93,15 @@ class Driver:
             raise TargetError(f"the NVIDIA driver finds no GPU{hidden}")
         if status:
             raise TargetError(f"the NVIDIA driver cannot start: {self.explain(status)}")
-        # Every call of a kernel asks this, and it never blocks: so it keeps the GIL, and converts no arguments.
-        self._get_device = ctypes.PYFUNCTYPE(c_int)(("cuCtxGetDevice", self._library))
         self.version = self.get("cuDriverGetVersion")
         if self.version < OLDEST_VERSION:
             raise TargetError(
                 f"the NVIDIA driver is too old: it supports CUDA {show_version(self.version)}, and Loopwright needs"
                 f" {show_version(OLDEST_VERSION)}; upgrade it"
             )
+        # Calls of kernels ask these, and they never block: so they keep the GIL, and convert no arguments.
+        self._get_device = ctypes.PYFUNCTYPE(c_int)(("cuCtxGetDevice", self._library))
+        self._get_context_id = ctypes.PYFUNCTYPE(c_int)(("cuCtxGetId", self._library))
         os.register_at_fork(after_in_child=lambda: setattr(self, "is_inherited", True))
 
     def function(self, name: str) -> Any:
@@ -131,6 +135,21 @@ class Driver:
         """The handle of the device of this thread's context, if it has one."""
         handle = _OneInteger()
         return None if self.is_inherited or self._get_device(handle) else handle[0]
+
+    def context_id(self, context: int | None = None) -> int:
+        """Of this thread's context, unless one is given. Unlike a handle, it is never used again for another."""
+        answer = _OneId()
+        if context or self._get_context_id(None, answer):
+            self.call("cuCtxGetId", context, answer)
+        return int(answer[0])
+
+    @contextmanager
+    def inside(self, context: int) -> Iterator[None]:
+        self.call("cuCtxPushCurrent_v2", context)
+        try:
+            yield
+        finally:
+            self.function("cuCtxPopCurrent_v2")(c_void_p())
 
     def is_capturing(self, stream: int) -> bool:
         if stream <= LEGACY_STREAM:  # It cannot be captured.

@@ -28,14 +28,14 @@ class Launch:
         self.plan = plan
         self.device = device
         self._residence = residence
-        self._resident_key = device.ordinal, plan.prepare_sizes
+        self._context_id = driver().context_id
 
     def enqueue(self, slots: Slots, stream: int, allocator: Allocator) -> None:
         """The device must be current. Each call has its own workspace, so streams share nothing that they write."""
         program, sized = self.program, self.plan.program
         prepared = workspace = None
         if residence := self._residence:
-            resident = residence.residents.get(self._resident_key)
+            resident = residence.residents.get((self._context_id(), self.plan.prepare_sizes))
             resident = resident or residence.settle(program, self.plan, slots, self.device, stream)
             resident.is_captured = resident.is_captured or keep_if_captured(resident, stream)
             for slot, copy in resident.inputs:

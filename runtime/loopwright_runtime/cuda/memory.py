@@ -13,25 +13,31 @@ from loopwright_runtime.memory import RECYCLED_BYTES, Array, size_class
 ALIGNMENT: Final = 256
 _MOST_BYTES: Final = (1 << 63) - 1
 _MOST_SPARES: Final = 64
+_POINTER_CONTEXT: Final = 1
 
 
 class Allocation:
-    """Freed when nothing refers to it. The driver then waits for the work that may still use it."""
+    """Only its own context can use it. It is freed when nothing refers to it, and the driver then waits for work."""
 
     def __init__(self, device: Device, size: int) -> None:
         if size > _MOST_BYTES:  # ctypes would keep only the low bits.
             raise DeviceError(f"cannot allocate {size} bytes on {device}")
         self.device = device
         self.size = size
+        self.context_id = driver().context_id()
         with driver().apart_from_captures():
             self.address = driver().get("cuMemAlloc_v2", max(size, 1))
-        weakref.finalize(self, _free, device, self.address).atexit = False
+        weakref.finalize(self, _free, device, self.context_id, self.address).atexit = False
 
 
-def _free(device: Device, address: int) -> None:
+def _free(device: Device, context_id: int, address: int) -> None:
     # After a fault or a fork the memory is beyond reach, and a finalizer has nobody to tell.
     with suppress(DeviceError), device.current(), driver().apart_from_captures():
-        driver().call("cuMemFree_v2", address)
+        owner = driver().get("cuPointerGetAttribute", _POINTER_CONTEXT, address)
+        # A context that is destroyed takes its memory with it, and the address may be someone else's by now.
+        if owner and driver().context_id(owner) == context_id:
+            with driver().inside(owner):
+                driver().call("cuMemFree_v2", address)
 
 
 def upload(address: int, dense: Array, stream: int) -> None:
@@ -56,10 +62,10 @@ class _Spares:
         self._lock = threading.Lock()
 
     def take(self, device: Device, size: int) -> Allocation:
-        size = size_class(size)
+        size, context_id = size_class(size), driver().context_id()
         with self._lock:
             for index, block in enumerate(self._blocks):
-                if block.size == size and block.device is device:
+                if block.size == size and block.context_id == context_id:
                     return self._blocks.pop(index)
         return Allocation(device, size)
 

@@ -1,4 +1,4 @@
-"""A kernel's bound inputs and prepared constants, on each GPU that it is called on."""
+"""A kernel's bound inputs and prepared constants, in each context that it is called in. A GPU usually has only one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -33,15 +33,16 @@ class Residence:
         self._copies: dict[tuple[int, int], Allocation] = {}
         self._prepared: dict[object, Allocation] = {}
         self.residents: dict[object, Resident] = {}
-        """By the device's ordinal and the sizes that preparing reads."""
+        """By the context's id and the sizes that preparing reads."""
 
     def inherit(self, origin: "Residence") -> None:
         self._copies.update(origin._copies)
         self._prepared.update(origin._prepared)
 
     def copies(self, device: Device, stream: int) -> tuple[tuple[int, Allocation], ...]:
+        context_id = driver().context_id()
         for slot, array in self._inputs.items():
-            if (device.ordinal, slot) not in self._copies:
+            if (context_id, slot) not in self._copies:
                 if driver().is_capturing(stream):
                     raise DeviceError(
                         f"the kernel's bound inputs are not on {device} yet; call it there once before the capture"
@@ -49,11 +50,11 @@ class Residence:
                 copy = Allocation(device, array.nbytes)
                 upload(copy.address, array, stream)
                 driver().wait(stream)
-                self._copies.setdefault((device.ordinal, slot), copy)
-        return tuple((slot, self._copies[device.ordinal, slot]) for slot in self._inputs)
+                self._copies.setdefault((context_id, slot), copy)
+        return tuple((slot, self._copies[context_id, slot]) for slot in self._inputs)
 
     def settle(self, program: GpuProgram, plan: Plan[SizedCode], slots: Slots, device: Device, stream: int) -> Resident:
-        key, sized = (device.ordinal, plan.prepare_sizes), plan.program
+        key, sized = (driver().context_id(), plan.prepare_sizes), plan.program
         inputs, prepared = self.copies(device, stream), self._prepared.get(key)
         if prepared is None and self._keeps_prepared and sized.prepared_bytes:
             if driver().is_capturing(stream):
@@ -70,4 +71,4 @@ class Residence:
         return resident
 
     def _limit(self) -> int:
-        return MAX_PREPARED * len({ordinal for ordinal, _ in list(self._copies)})
+        return MAX_PREPARED * len({context_id for context_id, _ in list(self._copies)})

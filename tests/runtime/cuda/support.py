@@ -78,6 +78,21 @@ def _made(name, before=(), after=()):
     return handle.value
 
 
+@contextmanager
+def own_context():
+    """One that is not the device's primary context, as `pycuda.autoinit` makes. It is destroyed at the end."""
+    devices()
+    library, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    if hasattr(library, "cuCtxCreate_v4"):
+        _call("cuCtxCreate_v4", ctypes.byref(handle), 0, 0, 0)
+    else:  # A driver from before CUDA 12.5.
+        _call("cuCtxCreate_v2", ctypes.byref(handle), 0, 0)
+    try:
+        yield
+    finally:
+        _call("cuCtxDestroy_v2", handle)
+
+
 def new_stream(ordinal=0):
     """It does not wait for the default stream, nor that for it."""
     with devices()[ordinal].current():

@@ -4,6 +4,7 @@ import gc
 import io
 import os
 import pickle
+import platform
 import subprocess
 import zipfile
 from dataclasses import replace
@@ -13,9 +14,19 @@ import pytest
 
 import loopwright as lw
 from loopwright_runtime.artifact import Artifact
+from loopwright_runtime.cuda.program import GpuProgram
+from loopwright_runtime.host import resolve_target
 from tests.client.support import MATMUL, code_blocks
 from tests.gpu import mock
-from tests.runtime.cuda.support import assert_same, pair_kernel, run_script, scale, scale_inputs, scale_kernel
+from tests.runtime.cuda.support import (
+    assert_same,
+    own_context,
+    pair_kernel,
+    run_script,
+    scale,
+    scale_inputs,
+    scale_kernel,
+)
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -67,6 +78,41 @@ def test_artifacts_for_other_machines_are_refused(fields, cause):
     artifact = scale_kernel()._code.artifact
     with pytest.raises(lw.ArtifactError, match=cause):
         lw.load(replace(artifact, manifest=replace(artifact.manifest, **fields)).to_bytes())
+
+
+def test_hosts_of_two_kinds_keep_their_kernels_apart(monkeypatch):
+    saved, here = scale_kernel()._code.artifact, resolve_target("cuda")
+    other = "x86_64" if platform.machine() == "aarch64" else "aarch64"
+    monkeypatch.setattr(platform, "machine", lambda: other)
+    assert resolve_target("cuda").chip != here.chip
+    with pytest.raises(lw.ArtifactError, match=f"host code for {here.launcher.name}, .* {other}; .* same schedule"):
+        GpuProgram(saved)
+
+
+def test_memory_is_used_only_in_the_context_that_it_came_from():
+    x, w = scale_inputs()
+    layer = scale_kernel().bind(W=w)
+    assert_same(layer(x), scale(x, w))
+    for _ in range(2):
+        with own_context():
+            assert_same(layer(x), scale(x, w))
+            stray = scale_kernel().bind(W=-w)
+        assert_same(stray(x), scale(x, -w))
+        assert_same(layer(x), scale(x, w))
+
+
+def test_memory_goes_back_to_its_own_context(mock_gpu):
+    _, w = scale_inputs()
+    gc.collect()
+    resting = mock_gpu.allocations
+    layer = scale_kernel().bind(W=w)
+    with own_context():
+        stray = scale_kernel().bind(W=w)
+        del layer
+        assert mock_gpu.allocations == resting + 2
+    frees = mock_gpu.calls("cuMemFree_v2")
+    del stray
+    assert (mock_gpu.allocations, mock_gpu.calls("cuMemFree_v2")) == (resting, frees)
 
 
 def test_device_memory_is_reused_and_given_back(mock_gpu):
