@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import ceil, prod
 from typing import Final
 
-from loopwright_compiler.ir.expr import Buffer, Fold, Var
+from loopwright_compiler.ir.expr import Buffer, Fold, Load, Var
 from loopwright_compiler.ir.walk import nodes
 from loopwright_runtime.target import Target
 from loopwright_tuner.costs import Costs
@@ -35,7 +35,7 @@ class Prefetcher:
         for buffer in inputs:
             accesses = [access for access in profile.accesses if access.buffer is buffer]
             is_far = prod(self._graph.shape(buffer)) * buffer.dtype.bytes > 2 * self._target.l2_bytes
-            if not is_far or len(accesses) > _MOST_READS or not all(map(self._can_look_ahead, accesses)):
+            if not is_far or len(accesses) > _MOST_READS or not all(self._can_look_ahead(a, inputs) for a in accesses):
                 continue
             options = self._options(profile, arrangement, region, accesses[0])
             role = f"prefetch{profile.accesses.index(accesses[0])}"
@@ -43,12 +43,13 @@ class Prefetcher:
             if ahead := self._draft.choose(name, role, options, weight):
                 self._draft.write(f"{name}.prefetch({buffer.name}, {ahead.variable.label}, {ahead.distance})")
 
-    def _can_look_ahead(self, access: Access) -> bool:
+    def _can_look_ahead(self, access: Access, inputs: list[Buffer]) -> bool:
+        """An index that comes from a stage, or from a copy of an input, may not be there yet."""
         exprs = [index.expr for index in access.indices]
         known = access.variables.union(self._graph.pipeline.sizes, self._graph.pipeline.scalars)
-        return all(
-            expr.variables <= known and expr.buffers.isdisjoint(self._graph.makers) for expr in exprs
-        ) and not any(isinstance(node, Fold) for node in nodes(exprs))
+        return all(expr.variables <= known for expr in exprs) and not any(
+            isinstance(node, Fold) or (isinstance(node, Load) and node.buffer not in inputs) for node in nodes(exprs)
+        )
 
     def _options(
         self, profile: Profile, arrangement: Arrangement, region: Region, access: Access
