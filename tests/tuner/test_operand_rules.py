@@ -25,6 +25,11 @@ MIXING = """def mixing(X: f32[C, H, W], F: f32[K, C]) -> f32[K, H, W]:
     Y[k, y, x] = sum(X[c, y, x] * F[k, c] for c in range(C))
     return Y
 """
+CAPPED = """def capped(X: f32[B, D], W: f32[D, K], cap: f32 = 3.0) -> f32[B, D]:
+    S[d] = reduce(lambda a, b: min(a + b, cap), 0.0, (abs(W[d, k]) for k in range(K)))
+    Y[b, d] = X[b, d] * S[d]
+    return Y
+"""
 
 CASES = {
     "next row": (example("softmax.op"), {"M": 41, "N": 27}, [], ["E.prefetch(X, i, "]),
@@ -47,3 +52,20 @@ def test_the_default_has_the_steps_and_other_choices_are_right_too(name):
     assert [step for step in steps if step not in schedule] == [], schedule
     assert_right(problem, schedule)
     assert_right(problem, write_schedule(problem, CRAMPED, lambda knob: pick.randrange(knob.count)))
+
+
+def test_a_stage_whose_reducer_uses_a_scalar_is_computed_at_each_call():
+    problem = problem_of(CAPPED, {"B": 9, "D": 19, "K": 7}, ["W"])
+    assert_right(problem, default_schedule(problem, HOST))
+
+
+def test_rows_are_not_prefetched_through_indices_that_have_been_packed():
+    def packing(knob):
+        if knob.name.endswith(".tile"):
+            return next(rank for rank, option in enumerate(knob.options) if "row_axis=axis[-2]" in option)
+        return knob.options.index("true") if ".pack" in knob.name else 0
+
+    problem = problem_of(example("embedding_bag.op"), {"V": 9, "D": 21, "B": 7, "L": 5})
+    schedule = write_schedule(problem, CRAMPED, packing)
+    assert "Ids.cache_read(" in schedule
+    assert_right(problem, schedule)

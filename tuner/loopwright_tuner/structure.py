@@ -191,8 +191,7 @@ class Graph:
         """The constant inputs, and the stages that can be computed from them once and for all."""
         for profile in list(self.profiles.values())[::-1] if pipeline.constants else []:
             stage = profile.stage
-            has_scalars = any(not expr.variables.isdisjoint(pipeline.scalars) for expr in stage.expressions)
-            if stage.reads <= self.constants and not stage.results and not has_scalars:
+            if stage.reads <= self.constants and not stage.results and not any(map(stage.uses, pipeline.scalars)):
                 self.constants.update(stage.buffers)
         self._inputs = {tensor.buffer: tensor.shape for tensor in pipeline.inputs}
 

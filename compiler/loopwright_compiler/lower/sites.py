@@ -141,10 +141,8 @@ class Sites:
                 if not self.root_of(self.plans[makers[buffer]]).precomputed_at:
                     cause = f"{plan.name} reads {buffer.name}, which is computed at each call"
                     raise refusal(f"{cause}; precompute or inline that too", at)
-            reducer = plan.stage.reduction and plan.stage.reduction.reducer
-            exprs = (*plan.stage.expressions, *((*reducer.combine, *reducer.identity) if reducer else ()))
             for scalar in pipeline.scalars:
-                if any(scalar in expr.variables for expr in exprs):
+                if plan.stage.uses(scalar):
                     raise refusal(f"{plan.name} uses {scalar.label}, which each call may change; remove this step", at)
 
 

@@ -69,6 +69,12 @@ class Stage:
     def reads(self) -> frozenset[Buffer]:
         return frozenset[Buffer]().union(*[expr.buffers for expr in self.expressions])
 
+    def uses(self, variable: Var) -> bool:
+        """Anywhere in its definition, its reducer included."""
+        reducer = self.reduction and self.reduction.reducer
+        exprs = (*self.expressions, *((*reducer.combine, *reducer.identity) if reducer else ()))
+        return any(variable in expr.variables for expr in exprs)
+
     def rewritten(self, rewrite: Callable[[Expr], Expr]) -> Stage:
         """The stage with every part of its definition rewritten: values, terms, conditions and loop bounds."""
         reduction = self.reduction and self.reduction.with_parts(tuple(map(rewrite, self.reduction.parts)))
