@@ -75,9 +75,9 @@ static double operand(const Instruction &now, Type type, uint64_t bits) {
 template <class Function>
 static inline void compute(Thread &thread, Function function) {
     const Instruction &now = *thread.now;
-    Type type = now.type;
+    Type type = now.type, second = now.count == 4 ? now.source : type;
     by_lane(thread, [&](uint64_t a, uint64_t b, uint64_t c) {
-        double result = function(operand(now, type, a), operand(now, type, b), operand(now, type, c));
+        double result = function(operand(now, now.source, a), operand(now, second, b), operand(now, type, c));
         return flushed(now, type, encode(type, result));
     });
 }
@@ -86,6 +86,9 @@ static Execute arithmetic(Statement &s, unsigned slots, Execute action) {
     s.type = s.take_type();
     s.flushes = s.take("ftz");
     s.take_one_of({"rn", "approx", "full"});
+    // From sm_100 on, all operands but the last may have 16 bits, as in add.f32.f16.
+    bool is_mixed = s.modifiers == std::vector<std::string>{"f16"} || s.modifiers == std::vector<std::string>{"bf16"};
+    s.source = is_mixed ? s.take_type() : s.type;
     return s.with(slots, action);
 }
 

@@ -1,13 +1,18 @@
 """Machines with other GPUs, several, or none. A process looks for devices once, so each has its own."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
+from loopwright_compiler import compile_kernel, specialize
+from loopwright_compiler.language import parse_operator
 from loopwright_runtime.cuda.device import Device
 from loopwright_runtime.errors import TargetError
+from loopwright_runtime.host import resolve_target
+from loopwright_runtime.target import AARCH64, X86_64_V3
 from tests.gpu import mock
-from tests.runtime.cuda.support import run_script, scale_kernel
+from tests.runtime.cuda.support import SCALE, SCALE_SCHEDULE, run_script, scale_kernel
 
 
 @pytest.mark.parametrize(
@@ -87,3 +92,26 @@ def test_calls_follow_their_arrays_among_several_devices():
             roomy(row)
     """
     run_script(script, os.environ | mock.machine(devices=(90, 86, 75)))
+
+
+def test_a_launcher_can_be_built_for_either_kind_of_host():
+    problem, target = specialize(parse_operator(SCALE), {}, ["W"]), resolve_target("cuda:sm_90")
+    first, second = (
+        compile_kernel(problem, SCALE_SCHEDULE, replace(target, launcher=isa)) for isa in (X86_64_V3, AARCH64)
+    )
+    assert (first.object_code[18], second.object_code[18]) == (62, 183)  # ELF's numbers for them.
+    assert first.ptx == second.ptx
+
+
+def test_the_newest_devices_add_narrow_floats_to_wide_ones_directly():
+    script = """
+        import ml_dtypes
+        source = "def mixed(H: f16[N], B: bf16[N], X: f32[N]) -> f32[N]:\\n"
+        source += "    Y[i] = (f32(H[i]) + X[i]) * (f32(B[i]) - X[i])\\n    return Y"
+        kernel = lw.build(source, "", target="cuda")
+        assert "add.rn.f32.f16" in kernel._code.artifact.ptx
+        h, b, x = np.random.default_rng(0).normal(size=(3, 50)).astype(np.float32)
+        h, b = h.astype(np.float16), b.astype(ml_dtypes.bfloat16)
+        assert_same(kernel(h, b, x), (h.astype(np.float32) + x) * (b.astype(np.float32) - x))
+    """
+    run_script(script, os.environ | mock.machine(devices=(120,)))
