@@ -330,6 +330,15 @@ def swizzle(draft, stage):
     draft.step(stage, "swizzle", **({"rows": random.choice([2, 3])} if random.random() < 0.3 else {}))
 
 
+def feed_from_cpu(draft, _):
+    """A CPU's step on what a pipelined or swizzled stage reads, which is the only way for the two kinds to meet."""
+    shared = _pick(draft, [plan.name for plan in draft.schedule.plans.values() if plan.pipeline or plan.swizzle])
+    source = draft.step(
+        _pick(draft, _sources(draft, shared)), "cache_read", '"global"', readers=f"[{shared}]", gives="R"
+    )
+    draft.random.choice([parallel, prefetch, precompute])(draft, source)
+
+
 def block_tiles(draft, stage):
     """As in a matrix product: each thread has a tile of accumulators, and all that they read is staged."""
     random, levels = draft.random, [[], [], [], []]

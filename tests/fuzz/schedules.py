@@ -40,8 +40,9 @@ _GPU_WEIGHTS = {
     moves.block_tiles: 6,
     moves.pipeline: 16,
     moves.swizzle: 8,
+    moves.feed_from_cpu: 10,
 }
-_FOR_CPUS = (moves.parallel, moves.tensorize, moves.prefetch)
+_FOR_CPUS = (moves.parallel, moves.tensorize, moves.prefetch, moves.feed_from_cpu)
 _CHANCE_TO_KEEP_A_REFUSED_MOVE = 0.01
 
 
