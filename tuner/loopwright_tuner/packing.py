@@ -4,7 +4,7 @@ from typing import Final
 
 from loopwright_compiler.ir.expr import Buffer
 from loopwright_compiler.schedule.tensorize import DOT_TERMS
-from loopwright_runtime.dtypes import F32, I16, DType
+from loopwright_runtime.dtypes import F32, I8, I16, U8, DType
 from loopwright_tuner.draft import Draft
 from loopwright_tuner.reads import Packing
 from loopwright_tuner.structure import Profile
@@ -16,7 +16,7 @@ _COLUMNS_TRANSPOSED: Final = 8
 def working_type(buffer: Buffer, tile: Tile) -> DType | None:
     """The wider type to which a tile converts the operand, if there is one."""
     dtype = buffer.dtype
-    return I16 if tile.is_paired and dtype.bits == 8 else F32 if dtype.is_float and dtype.bits == 16 else None
+    return I16 if tile.is_paired and dtype in (I8, U8) else F32 if dtype.is_float and dtype.bits == 16 else None
 
 
 def write_panels(
