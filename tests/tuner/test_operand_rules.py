@@ -25,6 +25,10 @@ MASKED = """def masked(A: i8[M, K], B: i8[N, K], Keep: bool[K]) -> i32[M, N]:
     C[i, j] = sum(i32(A[i, k]) * i32(B[j, k]) for k in range(K) if Keep[k])
     return C
 """
+BIASED = """def biased(X: f32[M, K], W: f32[K, N], Bias: bf16[M]) -> f32[M, N]:
+    Y[i, j] = reduce(lambda a, b: a + b, 0.0, (X[i, k] * W[k, j] for k in range(K)), init=Bias[i])
+    return Y
+"""
 MIXING = """def mixing(X: f32[C, H, W], F: f32[K, C]) -> f32[K, H, W]:
     Y[k, y, x] = sum(X[c, y, x] * F[k, c] for c in range(C))
     return Y
@@ -43,6 +47,7 @@ CASES = {
     "pairs": (example("matmul_int8.op"), {"M": 5, "K": 19, "N": 21}, ["W", "Bias", "Scale"], ["dot2_i16", "half"]),
     "zero point": (ZERO_POINT, {"M": 5, "K": 17, "N": 27}, [], ["dot2_i16", 'dtype="i16"']),
     "pairs under a mask": (MASKED, {"M": 5, "K": 17, "N": 27}, [], ["dot2_i16"]),
+    "copy for init": (BIASED, {"M": 25, "K": 70, "N": 27}, [], ["k_chunk", "Bias_wide"]),
     "constant stage": (DEQUANTISED, {"M": 25, "K": 9, "N": 27}, ["W", "Scale"], ["Real.precompute()", "Real.layout("]),
     "stage in panels": (DEQUANTISED, {"M": 25, "K": 9, "N": 27}, [], ["Real.layout(", 'dtype="f32"']),
     "vectors across rows": (MIXING, {"C": 29, "H": 3, "W": 3, "K": 32}, ["F"], ["cache_write", "Y.unroll(k_in"]),

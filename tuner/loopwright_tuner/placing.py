@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import Final
 
+from loopwright_compiler.ir.expr import Buffer
 from loopwright_runtime.target import Target
 from loopwright_tuner.blocks import CYCLES_PER_FAR_BYTE, CYCLES_TO_SHARE, MOST_FUSED, cycles_at_root, stored_bytes
 from loopwright_tuner.costs import Costs
@@ -25,12 +26,12 @@ class Placer:
 
     def common_sites(self, profile: Profile) -> list[Site]:
         """The loops that are around all reads of the stage."""
-        paths = [self._sites_for(reader, profile) for reader in self._graph.readers(profile)]
+        paths = [self._sites_for(reader, profile.stage.buffers) for reader in self._graph.readers(profile)]
         return [sites[0] for sites in zip(*paths, strict=False) if all(site is sites[0] for site in sites)]
 
-    def _sites_for(self, reader: Profile, profile: Profile) -> list[Site]:
+    def _sites_for(self, reader: Profile, buffers: tuple[Buffer, ...]) -> list[Site]:
         name, outside_terms = reader.stage.name, (*reader.lengths.values(), *reader.stage.values)
-        needs_early = any(not expr.buffers.isdisjoint(profile.stage.buffers) for expr in outside_terms)
+        needs_early = any(not expr.buffers.isdisjoint(buffers) for expr in outside_terms)
         return [site for site in self.paths[name] if not (needs_early and site.in_reduction and site.stage == name)]
 
     def region_at(self, profile: Profile, site: Site) -> Region:
@@ -60,7 +61,7 @@ class Placer:
         whole, size = prod(self._graph.shape(access.buffer)), access.buffer.dtype.bytes
         at_root = whole * cycles_per_element + 4 * CYCLES_PER_FAR_BYTE * whole * size + CYCLES_TO_SHARE
         costs: dict[Site | None, float] = {None: at_root}
-        for site in self.paths[reader.stage.name]:
+        for site in self._sites_for(reader, (access.buffer,)):
             elements = self._elements(reader, access, self.region_at(reader, site))
             costs[site] = site.trips * (elements * cycles_per_element + self._holding(elements * size))
         return self._choose(name, costs, self._costs.weight(reader))
