@@ -6,7 +6,6 @@ from typing import Final, NamedTuple
 from loopwright_compiler.codegen.text import Function, Value, integer, vector
 from loopwright_runtime.target import InstructionSet
 
-LINE_BYTES: Final = 64
 _MOST_SPANNED_VECTORS: Final = 4
 
 
@@ -107,12 +106,6 @@ def _load_and_shuffle(function: Function, address: Address, wanted: dict[int, in
         )
     assert result is not None
     return result
-
-
-def prefetch(function: Function, pointer: Value, offset: int = 0) -> Value:
-    """For reading, into every level of the data cache."""
-    flags = [integer(flag, "i32") for flag in (0, 3, 1)]
-    return function.intrinsic("prefetch.p0", None, function.offset(pointer, "i8", offset), *flags)
 
 
 def store(function: Function, value: Value, address: Address, mask: Mask) -> None:

@@ -10,6 +10,7 @@ from loopwright_compiler.codegen import sharing
 from loopwright_compiler.codegen.invariants import changed_buffers, invariants
 from loopwright_compiler.codegen.lanes import Storage, Vector
 from loopwright_compiler.codegen.memory import Mask, dense_start, has_masked_access
+from loopwright_compiler.codegen.prefetch import emit_prefetch
 from loopwright_compiler.codegen.text import Function, Module, Value, element_type, integer, like, memory_type
 from loopwright_compiler.codegen.transpose import Neighbours
 from loopwright_compiler.codegen.values import Values
@@ -86,8 +87,8 @@ class Emitter:
             case Store(writes):
                 for write, value in zip(writes, [values.of(write.value) for write in writes], strict=True):
                     values.store(write.buffer, write.indices, value)
-            case stmt.Prefetch(buffer, indices):
-                values.prefetch(buffer, indices)
+            case stmt.Prefetch():
+                emit_prefetch(values, statement)
             case Block(parts):
                 beside, outer = Neighbours(parts), values.neighbours
                 for part in parts:

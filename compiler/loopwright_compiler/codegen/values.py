@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from loopwright_compiler.codegen import arithmetic, math, memory
-from loopwright_compiler.codegen.dot import pairwise_dot
+from loopwright_compiler.codegen.dot import emit_dot
 from loopwright_compiler.codegen.lanes import Storage, Vector
 from loopwright_compiler.codegen.memory import Address, Mask
 from loopwright_compiler.codegen.text import Function, Value, element_type, integer, like, literal, memory_type, vector
@@ -17,7 +17,7 @@ from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Buffer, Const, Expr, Fold, Load, Op, Sum, Var
 from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.language.tree import INDEX
-from loopwright_runtime.dtypes import BOOL, I8, I16, U8, DType
+from loopwright_runtime.dtypes import BOOL, DType
 from loopwright_runtime.target import InstructionSet
 
 
@@ -33,7 +33,7 @@ class Values:
     """
 
     def __init__(self, function: Function, isa: InstructionSet, fold: Callable[[Fold], tuple[Value, ...]]) -> None:
-        self.function, self._isa, self._fold = function, isa, fold
+        self.function, self.isa, self._fold = function, isa, fold
         self.storage: dict[Buffer, Storage] = {}
         self.vector: Vector | None = None
         self._known: dict[Hashable, Value] = {}
@@ -71,18 +71,18 @@ class Values:
 
     def _emitted(self, expr: Expr) -> Value | None:
         lanes = self.vector if self.varies(expr) else None
-        value = self._known.get(self._key(expr, lanes))
+        value = self._known.get(self.key(expr, lanes))
         while value is None and lanes and (lanes := lanes.wider):
-            value = self._known.get(self._key(expr, lanes))
+            value = self._known.get(self.key(expr, lanes))
         return value
 
-    def _key(self, expr: Expr, lanes: Vector | None) -> Hashable:
+    def key(self, expr: Expr, lanes: Vector | None) -> Hashable:
         if not expr.buffers and not (lanes and expr.from_data):
             return (expr, lanes.variable, lanes.width) if lanes else expr
         version = max([self._changed.get(buffer, 0) for buffer in expr.buffers], default=0)
         return expr, version, lanes and (lanes.variable, lanes.mask)
 
-    def _remembered(self, key: Hashable, emit: Callable[[], Value]) -> Value:
+    def remembered(self, key: Hashable, emit: Callable[[], Value]) -> Value:
         if key not in self._known:
             value = emit()
             self._known[key] = value
@@ -97,14 +97,14 @@ class Values:
         if value is None:
             lanes = self.vector if self.varies(expr) else None
             value = self._emit(expr, lanes)
-            self._known[self._key(expr, lanes)] = value
+            self._known[self.key(expr, lanes)] = value
         return value
 
     def widened(self, value: Value, lanes: int) -> Value:
         return (
             value
             if value.lanes == lanes
-            else self._remembered((value, lanes), lambda: self.function.splat(value, lanes))
+            else self.remembered((value, lanes), lambda: self.function.splat(value, lanes))
         )
 
     def _emit(self, expr: Expr, lanes: Vector | None) -> Value:
@@ -118,13 +118,12 @@ class Values:
             case Fold(reduction, item):
                 with self.lanes(lanes):
                     values = self._fold(expr)
-                self._known.update({self._key(Fold(reduction, n), lanes): value for n, value in enumerate(values)})
+                self._known.update({self.key(Fold(reduction, n), lanes): value for n, value in enumerate(values)})
                 return values[item]
             case Op("select", (condition, then, otherwise)):
                 return self._select(condition, then, otherwise, lanes)
-            case Op("dot", (a, b, c, d)):
-                products = pairwise_dot(self.function, self._pairs(a, c, lanes), self._pairs(b, d, lanes), self._isa)
-                return products if lanes else self.function.let("i32", 0, f"extractelement {products}, i32 0")
+            case Op("dot", operands):
+                return emit_dot(self, operands, lanes)
             case Op("after", (value, *first)):
                 for operand in first:
                     self.of(operand)
@@ -167,7 +166,7 @@ class Values:
             return None
         clamped = self.of(build.maximum(build.minimum(same, 2**30), -(2**30)))
         base = self.widened(
-            self._remembered((clamped, "i32"), lambda: self.function.convert("trunc", clamped, "i32")), lanes.width
+            self.remembered((clamped, "i32"), lambda: self.function.convert("trunc", clamped, "i32")), lanes.width
         )
         return self.function.compare("icmp sge", base, vector("i32", [-offset for offset in known]))
 
@@ -283,13 +282,13 @@ class Values:
 
     # Memory
 
-    def _pointer(self, buffer: Buffer, position: Expr) -> Value:
+    def pointer_at(self, buffer: Buffer, position: Expr) -> Value:
         """Elements that differ by a constant share one computed pointer."""
         terms, offset = build.linear_parts(position)
         pointer, element = self.storage[buffer].pointer, memory_type(buffer.dtype)
         if terms:
             steps = self.of(build.from_parts(terms))
-            pointer = self._remembered(
+            pointer = self.remembered(
                 (pointer, steps), lambda: self.function.offset(self.storage[buffer].pointer, element, steps)
             )
         return self.function.offset(pointer, element, offset)
@@ -297,101 +296,49 @@ class Values:
     def _aligned_to(self, buffer: Buffer, position: Expr) -> int:
         return buffer.dtype.bytes
 
-    def _address(self, buffer: Buffer, indices: tuple[Expr, ...], lanes: Vector) -> Address:
+    def address(self, buffer: Buffer, indices: tuple[Expr, ...], lanes: Vector) -> Address:
         same, known, rest = lanes.separate(self.storage[buffer].position(indices))
         scattered = None if rest is ZERO else self.of(rest)
-        return Address(self._pointer(buffer, same), memory_type(buffer.dtype), buffer.dtype.bytes, known, scattered)
-
-    def _pairs(self, first: Expr, second: Expr, lanes: Vector | None) -> Value:
-        """Two values for each lane, side by side, as i16. Neighbours in memory come with one load."""
-        key = "pairs", self._key(first, lanes), self._key(second, lanes), lanes and lanes.width
-        return self._remembered(key, partial(self._new_pairs, first, second, lanes))
-
-    def _new_pairs(self, first: Expr, second: Expr, lanes: Vector | None) -> Value:
-        match first, second:
-            case Op("add" | "sub" as name, (a, b)), Op(same, (c, d)) if same == name and first.dtype is I16:
-                return self.function.binary(name, self._pairs(a, c, lanes), self._pairs(b, d, lanes))
-            case Op("cast", (a,)), Op("cast", (c,)) if first.dtype is I16 and a.dtype is c.dtype in (I8, U8):
-                return self._pairs(a, c, lanes)
-        width = lanes.width if lanes else 1
-        pairs: Value | None = None
-        if lanes and not lanes.mask.test and isinstance(first, Load) and isinstance(second, Load):
-            one, other = [self._address(load.buffer, load.children, lanes) for load in (first, second)]
-            if one.base == other.base and not one.scattered and not other.scattered:
-                offsets = tuple([offset for pair in zip(one.offsets, other.offsets, strict=True) for offset in pair])
-                mask = Mask(tuple([possible for possible in lanes.mask.possible for _ in range(2)]))
-                pairs = memory.load(self.function, replace(one, offsets=offsets), mask, self._isa)
-        if pairs is None:
-            halves = [self.widened(self.of(half), width) for half in (first, second)]
-            pairs = self.function.shuffle(halves[0], [n // 2 + n % 2 * width for n in range(2 * width)], halves[1])
-        return arithmetic.convert(self.function, pairs, first.dtype, I16)
+        return Address(self.pointer_at(buffer, same), memory_type(buffer.dtype), buffer.dtype.bytes, known, scattered)
 
     def _load(self, buffer: Buffer, indices: tuple[Expr, ...], lanes: Vector | None) -> Value:
         storage = self.storage[buffer]
         if lanes:
             mask = Mask((True,) * lanes.width) if storage.in_registers else lanes.mask
-            address = self._address(buffer, indices, lanes)
-            is_plain = (
-                not mask.test
-                and not storage.in_registers
-                and abs(address.offsets[-1] - address.offsets[0]) > lanes.width
-            )
-            column = self._column(Load(buffer, indices), address, lanes) if is_plain else None
-            value = column or memory.load(self.function, address, mask, self._isa)
+            address = self.address(buffer, indices, lanes)
+            is_strided = abs(address.offsets[-1] - address.offsets[0]) > lanes.width and not storage.in_registers
+            column = self._column(Load(buffer, indices), address, lanes) if is_strided and not mask.test else None
+            value = column or memory.load(self.function, address, mask, self.isa)
         else:
             position = storage.position(indices)
-            pointer = self._pointer(buffer, position)
+            pointer = self.pointer_at(buffer, position)
             value = self.function.load(memory_type(buffer.dtype), 0, pointer, self._aligned_to(buffer, position))
         return self.function.compare("icmp ne", value, 0) if buffer.dtype is BOOL else value
 
     def _column(self, load: Load, address: Address, lanes: Vector) -> Value | None:
         """A strided load, out of a transposition that also serves its neighbours."""
 
-        def key(distance: int) -> Hashable:
+        def place(distance: int) -> Hashable:
             offsets = tuple([offset + distance for offset in address.offsets])
             return replace(address, offsets=offsets), lanes.mask, self._changed.get(load.buffer, 0)
 
-        if key(0) not in self._known and (run := self.neighbours.run_around(load, self.storage[load.buffer], lanes)):
+        if place(0) not in self._known and (run := self.neighbours.run_around(load, self.storage[load.buffer], lanes)):
             self._known.update(
-                zip(map(key, run), load_columns(self.function, address, lanes.mask.possible, run), strict=True)
+                zip(map(place, run), load_columns(self.function, address, lanes.mask.possible, run), strict=True)
             )
-        return self._known.get(key(0))
-
-    def prefetch(self, buffer: Buffer, indices: tuple[Expr, ...]) -> None:
-        """Asks once for each cache line's worth of what the lanes, and the statements around this one, point to."""
-        function, position = self.function, self.storage[buffer].position(indices)
-        if self.vector and self.varies(position):
-            same, known, rest = self.vector.separate(position)
-            offsets = [offset for offset, is_on in zip(known, self.vector.mask.possible, strict=True) if is_on]
-        else:
-            terms, offset = build.linear_parts(position)
-            same, offsets, rest = build.from_parts(terms), [offset], ZERO
-        if rest is not ZERO:
-            scattered = self.of(position)
-            for lane in range(scattered.lanes):
-                steps = function.let("i64", 0, f"extractelement {scattered}, i32 {lane}")
-                memory.prefetch(
-                    function, function.offset(self.storage[buffer].pointer, memory_type(buffer.dtype), steps)
-                )
-            return
-        base, per_line = self._pointer(buffer, same), memory.LINE_BYTES // buffer.dtype.bytes
-        for offset in offsets:
-            self._remembered(
-                ("prefetched", base, offset // per_line),
-                partial(memory.prefetch, function, base, offset * buffer.dtype.bytes),
-            )
+        return self._known.get(place(0))
 
     def _crowds_registers(self, buffer: Buffer, value: Value) -> bool:
         """LLVM reorders the unrolled steps of a large tile until it has to spill. The order as written never does."""
         count = build.product(self.storage[buffer].shape)
-        is_whole_register = value.lanes * buffer.dtype.bytes == self._isa.vector_bytes and buffer.dtype.bytes >= 4
-        is_large = isinstance(count, Const) and count.value >= value.lanes * self._isa.vector_registers / 2
+        is_whole_register = value.lanes * buffer.dtype.bytes == self.isa.vector_bytes and buffer.dtype.bytes >= 4
+        is_large = isinstance(count, Const) and count.value >= value.lanes * self.isa.vector_registers / 2
         return is_whole_register and is_large and value.name.startswith("%")
 
     def _release_operands(self, tile: Storage, indices: tuple[Expr, ...], lanes: Vector) -> None:
         """After a step of a tile that leaves few registers, loading an operand again costs less than keeping it."""
         count, position = build.product(tile.shape), tile.position(indices) - lanes.variable
-        is_crowded = isinstance(count, Const) and count.value > lanes.width * self._isa.vector_registers * 0.6
+        is_crowded = isinstance(count, Const) and count.value > lanes.width * self.isa.vector_registers * 0.6
         if is_crowded and position + lanes.width is count:
             self.forget(*[buffer for buffer, storage in self.storage.items() if not storage.in_registers])
 
@@ -404,13 +351,13 @@ class Values:
                 value = function.select(mask.value(function), value, self.of(Load(buffer, indices)))
             mask = Mask((True,) * lanes.width)
             if self._crowds_registers(buffer, value):
-                value = function.pinned(value, self._isa)
+                value = function.pinned(value, self.isa)
                 self._release_operands(storage, indices, lanes)
         if buffer.dtype is BOOL:
             value = function.convert("zext", value, "i8")
         if lanes:
-            memory.store(function, value, self._address(buffer, indices, lanes), mask)
+            memory.store(function, value, self.address(buffer, indices, lanes), mask)
         else:
             position = storage.position(indices)
-            function.store(value, self._pointer(buffer, position), self._aligned_to(buffer, position))
+            function.store(value, self.pointer_at(buffer, position), self._aligned_to(buffer, position))
         self.forget(buffer)

@@ -97,7 +97,7 @@ class ThreadValues(Values):
         function.begin(join)
         for number, select in enumerate(selects):
             element, incoming = element_type(select.dtype), [f"[{way[number].name}, %{end}]" for way, end in ways]
-            self._known[self._key(select, None)] = function.let(element, 0, f"phi {element} {', '.join(incoming)}")
+            self._known[self.key(select, None)] = function.let(element, 0, f"phi {element} {', '.join(incoming)}")
 
     # Indices
 
@@ -105,7 +105,7 @@ class ThreadValues(Values):
         """The low 32 bits of an index."""
         if isinstance(index, Const):
             return Value("i32", 0, literal(index.value, I32))
-        return self._remembered((self._key(index, None), I32), lambda: self._new_narrow(index))
+        return self.remembered((self.key(index, None), I32), lambda: self._new_narrow(index))
 
     def _new_narrow(self, index: Expr) -> Value:
         function = self.function
@@ -153,7 +153,7 @@ class ThreadValues(Values):
     def _operation(self, expr: Op, values: list[Value]) -> Value:
         """Each of these is one instruction from sm_80 on."""
         function, first = self.function, values[0]
-        if AMPERE in self._isa.features and expr.children[0].dtype is F32:
+        if AMPERE in self.isa.features and expr.children[0].dtype is F32:
             if expr.name in ("min", "max"):
                 return function.intrinsic(f"{expr.name}imum.f32", first, *values)
             if expr.name == "cast" and expr.dtype is BF16:
@@ -162,18 +162,18 @@ class ThreadValues(Values):
 
     # Memory
 
-    def _pointer(self, buffer: Buffer, position: Expr) -> Value:
+    def pointer_at(self, buffer: Buffer, position: Expr) -> Value:
         """A position that is used lies in its buffer, so in a small one the low bits are all of it."""
         terms, offset = build.linear_parts(position)
         if buffer not in self.widths.small or abs(offset) >= LARGEST or not terms:
-            return super()._pointer(buffer, position)
+            return super().pointer_at(buffer, position)
         start, element = self.storage[buffer].pointer, memory_type(buffer.dtype)
         steps = self.narrow(build.from_parts(terms))
-        pointer = self._remembered((start, element, steps), lambda: self.function.offset(start, element, steps))
+        pointer = self.remembered((start, element, steps), lambda: self.function.offset(start, element, steps))
         return self.function.offset(pointer, element, integer(offset, "i32")) if offset else pointer
 
     def pointer_to(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Value:
-        return self._pointer(buffer, self.storage[buffer].position(indices))
+        return self.pointer_at(buffer, self.storage[buffer].position(indices))
 
     def alignment_of(self, buffer: Buffer, indices: tuple[Expr, ...]) -> int:
         return self._aligned_to(buffer, self.storage[buffer].position(indices))
