@@ -8,6 +8,7 @@ import pytest
 from loopwright_compiler import compile_kernel
 from loopwright_compiler.reference import find_mismatch
 from loopwright_compiler.schedule.steps import apply_schedule
+from loopwright_runtime.errors import ScheduleError
 from loopwright_runtime.host import host_target
 from loopwright_runtime.kernel import Kernel
 from loopwright_tuner import default_schedule
@@ -130,3 +131,11 @@ def test_operators_unlike_the_examples(name):
     assert_right(problem, default_schedule(problem, HOST))
     for _ in range(2):
         assert_right(problem, write_schedule(problem, HOST, lambda knob: pick.randrange(knob.count)))
+
+
+def test_a_step_that_a_rule_gets_wrong_is_refused_when_the_schedule_is_built(monkeypatch):
+    monkeypatch.setattr("loopwright_tuner.sketch.inline_cheap_stages", lambda draft: draft.apply("C.inline()"))
+    problem = example_problem("matmul", ODD_SIZES["matmul"])
+    schedule = default_schedule(problem, HOST)
+    with pytest.raises(ScheduleError, match="C is a result"):
+        compile_kernel(problem, schedule, HOST)

@@ -37,6 +37,7 @@ class Draft:
         self.pipeline, self._chooser = pipeline, chooser
         self._schedule = Schedule.plain(pipeline)
         self._lines: list[str] = []
+        self.last_applied = ""
         # Knobs know a stage by its place, since its name may be another caller's.
         self._keys = {name: f"stage{number}" for number, name in enumerate(self._schedule.plans)}
         self._loop_names: dict[str, set[str]] = {}
@@ -63,6 +64,7 @@ class Draft:
         self._lines.append(line)
 
     def apply(self, line: str) -> None:
+        self.last_applied = line
         self._schedule = apply_statement(self._schedule, *parse_schedule(line))
         self.write(line)
 

@@ -4,6 +4,7 @@ from loopwright_compiler import Problem
 from loopwright_compiler.depth import deep_recursion
 from loopwright_compiler.ir.expr import FALSE
 from loopwright_runtime.cuda.target import AnyTarget, GpuTarget
+from loopwright_runtime.errors import ScheduleError
 from loopwright_tuner.draft import Chooser, Draft
 from loopwright_tuner.gpu.sketch import write_gpu_schedule
 from loopwright_tuner.sketch import write_cpu_schedule
@@ -19,8 +20,12 @@ def write_schedule(problem: Problem, target: AnyTarget, chooser: Chooser) -> str
     if problem.pipeline.has_work is FALSE:
         return ""
     draft = Draft(problem.pipeline, chooser)
-    if isinstance(target, GpuTarget):
-        write_gpu_schedule(draft, target)
-    else:
-        write_cpu_schedule(draft, target)
+    try:
+        if isinstance(target, GpuTarget):
+            write_gpu_schedule(draft, target)
+        else:
+            write_cpu_schedule(draft, target)
+    except ScheduleError:
+        # A rule's mistake should cost a job one refused trial, and not its search.
+        draft.write(draft.last_applied)
     return draft.text
