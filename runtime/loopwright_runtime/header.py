@@ -97,12 +97,17 @@ _GPU_STEPS: Final = """\
  *   5. Call run() as often as you like. Calls on different streams share `prepared`, once it is ready, but each needs
  *      its own workspace.
  *
- * prepare() and run() enqueue their work on the stream and return, so a graph can capture them. Only a kernel that
- * takes indices from tensor values waits, to report a bad one; in a capture it does not, and a bad index reads 0.
+ * prepare() and run() enqueue their work on the stream and never wait, so a graph can capture them.
  *
  * load() has the driver compile the kernel, which can be slow. The first call does so if you have not. Call unload()
  * only when no stream or graph holds the kernel's work.
 """
+
+_FAULT_RECORD: Final = (
+    "A bad index from tensor values reads 0, and run() still returns 0. If a result needed that read, the GPU stores",
+    "the status in the fault record, unless one is there already. Set the record to 0 before the first run(), and read",
+    "it once the stream has finished. Only you clear it, so calls and graphs on any streams may share one.",
+)
 
 _GPU_FUNCTIONS: Final = Template("""\
 struct CUstream_st; /* Both CUstream and cudaStream_t point to one. */
@@ -123,7 +128,7 @@ def c_header(manifest: Manifest) -> str:
         steps=_GPU_STEPS if manifest.is_gpu else _CPU_STEPS,
         functions=(_GPU_FUNCTIONS if manifest.is_gpu else _CPU_FUNCTIONS).substitute(symbol=manifest.symbol),
         symbol=manifest.symbol,
-        slots=len(manifest.free_sizes) + len(manifest.scalars) + len(tensors),
+        slots=len(manifest.free_sizes) + len(manifest.scalars) + len(tensors) + manifest.has_fault_record,
         dimensions=sum(len(tensor.shape) for tensor in tensors),
         details=FAULT_DETAILS,
     )
@@ -154,6 +159,8 @@ def _describe(manifest: Manifest) -> Iterator[str]:
     yield "  0  success"
     for status, fault in enumerate(manifest.faults, 1):
         yield f"  {status}  {fault.message} (operator.op, line {fault.line}, column {fault.column})"
+    if manifest.has_fault_record:
+        yield from ("", *_FAULT_RECORD)
 
 
 def _slots(manifest: Manifest) -> Iterator[tuple[str, str]]:
@@ -166,6 +173,8 @@ def _slots(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "input", declaration(tensor) + (", constant" if tensor.constant else "")
     for tensor in manifest.results:
         yield "result", declaration(tensor)
+    if manifest.has_fault_record:
+        yield "result", "the fault record: an int32_t in device memory"
 
 
 def declaration(tensor: Tensor) -> str:

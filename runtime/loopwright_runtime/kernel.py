@@ -142,6 +142,13 @@ class Kernel:
         kernel._take_over(self, values)
         return kernel
 
+    def check(self) -> None:
+        """Wait for the kernel's work on GPUs, and raise, once, the `IndexError` that calls on device arrays have met.
+
+        Kernels bound from one another answer for each other's calls. Any other call raises for itself, so on a CPU
+        this does nothing.
+        """
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.lwk` file, atomically. Bound values are not part of it."""
         self._code.artifact.save(path)

@@ -33,8 +33,12 @@ the last two aligned to 256 bytes. A negative status is minus a `CUresult`. Ther
     int32_t unload(void);
 
 `load` hands the PTX to the driver. Any thread may call it at any time, and `run` does if nobody has. `prepare` and
-`run` only enqueue work, so a graph can capture them. The exception is a kernel that takes indices from tensor values:
-its `run` waits for the stream to learn of a fault, unless the stream is being captured.
+`run` only enqueue work, so a graph can capture them, and their status tells only of `sizes` faults.
+
+If there are `faults` of another kind, `arguments` ends with one more slot, after the results. It points to the fault
+record, an `int32_t` in device memory that the caller owns and starts at 0. A bad index reads 0, and if a result needed
+that read, the work of `run` stores the fault's status in the record, unless one is there already. Only the caller
+clears it, so calls on any streams, and a graph's replays, may share one.
 """
 
 from dataclasses import dataclass
@@ -119,3 +123,7 @@ class Manifest:
     @property
     def is_gpu(self) -> bool:
         return self.launcher is not None
+
+    @property
+    def has_fault_record(self) -> bool:
+        return self.is_gpu and any(fault.kind != "sizes" for fault in self.faults)

@@ -59,7 +59,8 @@ class SizedCode:
         manifest = code.manifest
         ranks = [len(tensor.shape) for tensor in (*manifest.inputs, *manifest.results)]
         packed = struct.pack(f"{len(sizes)}q", *sizes)
-        self.pack = partial(struct.Struct(f"{len(packed)}s{'8s' * len(manifest.scalars)}{len(ranks)}Q").pack, packed)
+        addresses = len(ranks) + manifest.has_fault_record
+        self.pack = partial(struct.Struct(f"{len(packed)}s{'8s' * len(manifest.scalars)}{addresses}Q").pack, packed)
         """From the slots to the functions' `arguments`."""
 
         dimensions = (ctypes.c_int64 * sum(ranks))()

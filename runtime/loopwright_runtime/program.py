@@ -8,7 +8,7 @@ from loopwright_runtime.errors import OperatorError
 from loopwright_runtime.manifest import Fault
 
 Slots: TypeAlias = list[Any]
-"""The 8 bytes of each scalar, then the address of each input and of each result."""
+"""The 8 bytes of each scalar, then the address of each input, of each result, and of a GPU's fault record if any."""
 
 
 class SizedProgram(Protocol):

@@ -78,7 +78,9 @@ def run_on_device(cuda, kernel, operator, sizes, arguments, *, bound=(), misalig
     cuda.CtxSynchronize()
     for array in inputs:
         array.take()
-    return [result.take() for result in results]
+    arrays = [result.take() for result in results]
+    kernel.check()
+    return arrays
 
 
 def mismatch(cuda, kernel, case, variant=0, **sizes):

@@ -13,7 +13,7 @@ from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Expr, Load, Var
 from loopwright_compiler.ir.stmt import Stmt, when
 from loopwright_compiler.lower.program import Program, Routine
-from loopwright_compiler.pipeline.stage import Requirement
+from loopwright_compiler.pipeline.stage import Requirement, Tensor
 from loopwright_runtime.dtypes import BOOL
 from loopwright_runtime.target import Target
 
@@ -107,6 +107,10 @@ class Entries:
         emitter.function.do(f"ret {emitter.values.of(size)}")
         emitter.function.define(f"{EXPORTED}{name}", "i64", exported=True)
 
+    def _passed(self) -> tuple[Tensor, ...]:
+        """What the slots after the sizes and the scalars point to."""
+        return (*self._pipeline.inputs, *self._pipeline.results)
+
     def _routine(self, name: str, routine: Routine) -> Expr:
         """Returns the bytes of workspace that it needs."""
         pipeline = self._pipeline
@@ -115,7 +119,7 @@ class Entries:
         function, values = emitter.function, emitter.values
         prepared, emitter.scratch, emitter.pool = [function.parameter("ptr") for _ in range(3)]
         self._check(emitter, routine)
-        for slot, tensor in enumerate((*pipeline.inputs, *pipeline.results), len(variables)):
+        for slot, tensor in enumerate(self._passed(), len(variables)):
             pointer = function.load("ptr", 0, function.offset(slots, "i64", slot), 8)
             values.storage[tensor.buffer] = Storage(pointer, tensor.shape)
         for tensor, offset in zip(self._program.prepared, self._prepared_offsets, strict=False):

@@ -4,7 +4,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint8, c_uint64, c_void_p
 from functools import cache
 from typing import Any, Final
 
@@ -21,6 +21,8 @@ _NOT_INITIALIZED: Final = 3
 _NO_DEVICE: Final = 100
 _RELAXED_CAPTURE: Final = 2
 _EVENT_WITHOUT_TIMING: Final = 2
+_NON_BLOCKING_STREAM: Final = 1
+_POINTER_CONTEXT: Final = 1
 
 _OneInteger: Final = c_int * 1
 _OneId: Final = c_uint64 * 1
@@ -30,6 +32,7 @@ _PARAMETERS: Final[dict[str, tuple[Any, ...]]] = {
     "cuCtxGetId": (c_void_p, POINTER(c_uint64)),
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
     "cuCtxPushCurrent_v2": (c_void_p,),
+    "cuCtxSynchronize": (),
     "cuDeviceGet": (POINTER(c_int), c_int),
     "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
     "cuDeviceGetCount": (POINTER(c_int),),
@@ -50,8 +53,12 @@ _PARAMETERS: Final[dict[str, tuple[Any, ...]]] = {
     "cuMemFree_v2": (c_uint64,),
     "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
     "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
+    "cuMemsetD8Async": (c_uint64, c_uint8, c_size_t, c_void_p),
     "cuPointerGetAttribute": (POINTER(c_uint64), c_int, c_uint64),  # A narrower answer fills the low bytes.
+    "cuPointerGetAttributes": (c_uint, POINTER(c_int), POINTER(c_void_p), c_uint64),
     "cuStreamBeginCapture_v2": (c_void_p, c_int),
+    "cuStreamCreate": (POINTER(c_void_p), c_uint),
+    "cuStreamDestroy_v2": (c_void_p,),
     "cuStreamEndCapture": (c_void_p, POINTER(c_void_p)),
     "cuStreamIsCapturing": (c_void_p, POINTER(c_int)),
     "cuStreamSynchronize": (c_void_p,),
@@ -150,6 +157,22 @@ class Driver:
             yield
         finally:
             self.function("cuCtxPopCurrent_v2")(c_void_p())
+
+    def context_of(self, address: int) -> int | None:
+        """The context that owns this memory, if any does."""
+        context = c_void_p()
+        self.call("cuPointerGetAttributes", 1, c_int(_POINTER_CONTEXT), c_void_p(ctypes.addressof(context)), address)
+        return context.value
+
+    @contextmanager
+    def private_stream(self) -> Iterator[int]:
+        """Waiting for it waits for no other stream, and spoils no capture."""
+        with self.apart_from_captures():
+            stream = self.get("cuStreamCreate", _NON_BLOCKING_STREAM)
+            try:
+                yield stream
+            finally:
+                self.function("cuStreamDestroy_v2")(stream)
 
     def is_capturing(self, stream: int) -> bool:
         if stream <= LEGACY_STREAM:  # It cannot be captured.

@@ -10,6 +10,7 @@ from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.cuda.arrays import library_of, view_of
 from loopwright_runtime.cuda.device import devices
 from loopwright_runtime.cuda.driver import PER_THREAD_STREAM, driver
+from loopwright_runtime.cuda.faults import Watch, read_record
 from loopwright_runtime.cuda.launch import Launch, Shortcut
 from loopwright_runtime.cuda.passage import HostPassage, LibraryPassage, Passage, passage_for
 from loopwright_runtime.cuda.program import GpuProgram, lasting_program
@@ -34,6 +35,7 @@ class GpuKernel(Kernel):
         tensors = enumerate(self._manifest.inputs, len(self._manifest.scalars))
         inputs = {slot: bound[tensor.name] for slot, tensor in tensors if tensor.name in bound}
         self._residence = Residence(inputs, self._keeps_prepared) if inputs else None
+        self._watch = Watch()
         self._shortcuts: dict[object, Shortcut] = {}
         self._home: tuple[type, int] | None = None
         """The type and the device of a bound array, for the results of calls that pass no array."""
@@ -70,10 +72,15 @@ class GpuKernel(Kernel):
         results = results or self._call_through_passage(route, values, slots, sizes, out)
         return results if self._manifest.returns_tuple else results[0]
 
+    def check(self) -> None:
+        if status := self._watch.take_fault():
+            raise self._code.program().error(status)
+
     def _new_shortcut(self, route: Route, key: tuple[Any, ...]) -> Shortcut:
         library, ordinal = key[:2]
         plan = self._new_plan(route, key[2:])
-        shortcut = Shortcut(Launch(self._code.program(), plan, devices()[ordinal], self._residence), library, route)
+        launch = Launch(self._code.program(), plan, devices()[ordinal], self._residence, self._watch)
+        shortcut = Shortcut(launch, library, route)
         remember(self._shortcuts, key, shortcut, MAX_PLANS)
         return shortcut
 
@@ -97,7 +104,11 @@ class GpuKernel(Kernel):
                 results.append(array)
                 slots.append(address)
             if not plan.is_empty:
-                Launch(program, plan, passage.device, self._residence).enqueue(slots, passage.stream, passage)
+                launch = Launch(program, plan, passage.device, self._residence, self._watch)
+                record = passage.own_record() if program.has_fault_record else None
+                launch.enqueue(slots, passage.stream, passage, record)
+                if record and (status := read_record(record, passage.stream)):
+                    raise program.error(status)
             return tuple(passage.collect(results))
 
     def _passage_home(self) -> Passage:
@@ -119,7 +130,7 @@ class GpuKernel(Kernel):
             return view.to_host(passage.stream)
 
     def _take_over(self, origin: Self, values: Mapping[str, Any]) -> None:
-        manifest = self._manifest
+        manifest, self._watch = self._manifest, origin._watch
         arrays = {tensor.name: values[tensor.name] for tensor in manifest.inputs if tensor.name in values}
         places = ((type(array), library_of(type(array)), array) for array in arrays.values())
         homes = ((kind, library.ordinal(array)) for kind, library, array in places if library)
@@ -136,7 +147,8 @@ class GpuKernel(Kernel):
             program.load(device)
             self._residence.copies(device, PER_THREAD_STREAM)
             if plan:
-                slots = [*signature.bound_slots(manifest, self._bound), *[0] * len(plan.results)]
+                unread = [0] * (len(plan.results) + program.has_fault_record)
+                slots = [*signature.bound_slots(manifest, self._bound), *unread]
                 self._residence.settle(program, plan, slots, device, PER_THREAD_STREAM)
 
     def __getstate__(self) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from loopwright_runtime.cuda.arrays.library import Library
 from loopwright_runtime.cuda.device import Device
 from loopwright_runtime.cuda.driver import driver
+from loopwright_runtime.cuda.faults import Watch
 from loopwright_runtime.cuda.memory import ALIGNMENT, keep_if_captured
 from loopwright_runtime.cuda.program import GpuProgram
 from loopwright_runtime.cuda.residence import Residence
@@ -22,18 +23,24 @@ class Allocator(Protocol):
 class Launch:
     """One plan on one device."""
 
-    def __init__(self, program: GpuProgram, plan: Plan[SizedCode], device: Device, residence: Residence | None) -> None:
+    def __init__(
+        self, program: GpuProgram, plan: Plan[SizedCode], device: Device, residence: Residence | None, watch: Watch
+    ) -> None:
         program.load(device)
+        watch.devices[device.ordinal] = device
         self.program = program
         self.plan = plan
         self.device = device
         self._residence = residence
+        self._watch = watch if program.has_fault_record else None
         self._context_id = driver().context_id
 
-    def enqueue(self, slots: Slots, stream: int, allocator: Allocator) -> None:
-        """The device must be current. Each call has its own workspace, so streams share nothing that they write."""
+    def enqueue(self, slots: Slots, stream: int, allocator: Allocator, own_record: int | None = None) -> None:
+        """The device must be current. Each call has its own workspace, so streams share only the fault record."""
         program, sized = self.program, self.plan.program
         prepared = workspace = None
+        if self._watch:
+            slots.append(own_record or self._watch.record(self.device))
         if residence := self._residence:
             resident = residence.residents.get((self._context_id(), self.plan.prepare_sizes))
             resident = resident or residence.settle(program, self.plan, slots, self.device, stream)

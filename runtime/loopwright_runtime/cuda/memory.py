@@ -13,7 +13,6 @@ from loopwright_runtime.memory import RECYCLED_BYTES, Array, size_class
 ALIGNMENT: Final = 256
 _MOST_BYTES: Final = (1 << 63) - 1
 _MOST_SPARES: Final = 64
-_POINTER_CONTEXT: Final = 1
 
 
 class Allocation:
@@ -30,14 +29,23 @@ class Allocation:
         weakref.finalize(self, _free, device, self.context_id, self.address).atexit = False
 
 
+def living_context(context_id: int, address: int) -> int | None:
+    """An allocation's context, unless that has been destroyed, in which case the address may be someone else's."""
+    owner = driver().context_of(address)
+    return owner if owner and driver().context_id(owner) == context_id else None
+
+
 def _free(device: Device, context_id: int, address: int) -> None:
     # After a fault or a fork the memory is beyond reach, and a finalizer has nobody to tell.
     with suppress(DeviceError), device.current(), driver().apart_from_captures():
-        owner = driver().get("cuPointerGetAttribute", _POINTER_CONTEXT, address)
-        # A context that is destroyed takes its memory with it, and the address may be someone else's by now.
-        if owner and driver().context_id(owner) == context_id:
+        if owner := living_context(context_id, address):
             with driver().inside(owner):
                 driver().call("cuMemFree_v2", address)
+
+
+def clear(address: int, size: int, stream: int) -> None:
+    driver().call("cuMemsetD8Async", address, 0, size, stream)
+    driver().wait(stream)
 
 
 def upload(address: int, dense: Array, stream: int) -> None:

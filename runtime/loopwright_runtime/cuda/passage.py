@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from numpy import ndarray
+from numpy import ndarray, zeros
 
 from loopwright_runtime import arguments
 from loopwright_runtime.cuda.arrays import library_of, view_of
@@ -14,6 +14,7 @@ from loopwright_runtime.cuda.arrays.protocols import DeviceArray
 from loopwright_runtime.cuda.arrays.view import View
 from loopwright_runtime.cuda.device import Device, current_device, devices
 from loopwright_runtime.cuda.driver import LEGACY_STREAM, PER_THREAD_STREAM, driver
+from loopwright_runtime.cuda.faults import RECORD
 from loopwright_runtime.cuda.memory import Allocation, download, spares, upload
 from loopwright_runtime.errors import DeviceError
 from loopwright_runtime.manifest import Tensor
@@ -53,6 +54,10 @@ class Passage:
     def collect(self, results: Sequence[Any]) -> Sequence[Any]:
         """The results as the caller gets them, once the kernel is enqueued."""
         raise NotImplementedError
+
+    def own_record(self) -> int | None:
+        """A fault record for this call alone, if it is one that raises at once."""
+        return None
 
     def scratch(self, size: int, ordinal: int) -> tuple[object, int]:
         self._require_no_capture()
@@ -109,6 +114,9 @@ class HostPassage(Passage):
         for array, address in zip(results, self._addresses, strict=True):
             download(array, address, self.stream)
         return results
+
+    def own_record(self) -> int:
+        return self._upload(zeros(1, RECORD.numpy))
 
     def _room_for(self, result: Array) -> int:
         self._addresses.append(self.scratch(result.nbytes, self.device.ordinal)[1])

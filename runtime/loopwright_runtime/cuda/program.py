@@ -35,6 +35,7 @@ class GpuProgram(LinkedCode):
                 f" not {show_version(needed)}; upgrade the driver"
             )
         super().__init__(artifact, None, ("load", "unload"))
+        self.has_fault_record = manifest.has_fault_record
         self._loaded_on: set[int] = set()
 
     def load(self, device: Device) -> None:

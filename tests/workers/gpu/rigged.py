@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.errors import ScheduleError
 from loopwright_runtime.host import tuning_target
+from loopwright_runtime.manifest import Fault
 from tests.workers import rigged, support
 
 SIZE = 1000
@@ -14,7 +15,7 @@ ODD = 714
 _PTX = """.version 8.0
 .target sm_75
 .address_size 64
-.visible .entry weigh(.param .u64 px, .param .u64 pw, .param .u64 py, .param .u64 pworkspace) {
+.visible .entry weigh(.param .u64 px, .param .u64 pw, .param .u64 py, .param .u64 pworkspace, .param .u64 precord) {
 .reg .pred %p<3>; .reg .b32 %i, %r<4>; .reg .f32 %value, %f<3>; .reg .b64 %x, %w, %y, %workspace, %d<4>, %mine;
 ld.param.u64 %x, [px];
 ld.param.u64 %w, [pw];
@@ -99,12 +100,14 @@ define i32 @weigh_run(ptr %arguments, ptr %prepared, ptr %workspace, ptr %stream
   store ptr %prepared, ptr %prepared_place
   %workspace_place = alloca ptr
   store ptr %workspace, ptr %workspace_place
-  %one = insertvalue [4 x ptr] poison, ptr %arguments, 0
-  %two = insertvalue [4 x ptr] %one, ptr %prepared_place, 1
-  %three = insertvalue [4 x ptr] %two, ptr %y_place, 2
-  %four = insertvalue [4 x ptr] %three, ptr %workspace_place, 3
-  %places = alloca [4 x ptr]
-  store [4 x ptr] %four, ptr %places
+  %record_place = getelementptr ptr, ptr %arguments, i64 3
+  %one = insertvalue [5 x ptr] poison, ptr %arguments, 0
+  %two = insertvalue [5 x ptr] %one, ptr %prepared_place, 1
+  %three = insertvalue [5 x ptr] %two, ptr %y_place, 2
+  %four = insertvalue [5 x ptr] %three, ptr %workspace_place, 3
+  %five = insertvalue [5 x ptr] %four, ptr %record_place, 4
+  %places = alloca [5 x ptr]
+  store [5 x ptr] %five, ptr %places
   %kernel = load ptr, ptr @kernel
   %result = call i32 @cuLaunchKernel(
     ptr %kernel, i32 4, i32 1, i32 1, i32 250, i32 1, i32 1, i32 $SHARED, ptr %stream, ptr %places, ptr null)
@@ -142,6 +145,7 @@ RECIPES = {
     "past_the_workspace": Recipe(after="st.global.f32 [%workspace+64], %value;"),
     "before_its_constants": Recipe(after="st.global.f32 [%w+-4], %value;"),
     "writes_its_input": Recipe(after="st.global.f32 [%d0], %value;"),
+    "reports_a_bad_index": Recipe(after="ld.param.u64 %d3, [precord]; mov.u32 %r2, 1; st.global.u32 [%d3], %r2;"),
     "assumes_alignment": Recipe(after="ld.volatile.global.u64 %d3, [%x];"),
     "faults": Recipe(after="mov.u64 %d3, 0; st.global.f32 [%d3], %value;"),
     "hangs": Recipe(spins=0, workspace=128),
@@ -167,6 +171,7 @@ def compile_rigged(problem, text, target):
     embedded = "".join(f"\\{byte:02X}" for byte in (*ptx.encode(), 0))
     launcher = rigged.filled(_LAUNCHER, {"$PTX": embedded, "$LENGTH": len(ptx) + 1} | numbers)
     manifest = replace(rigged.manifest(problem, target.launcher), isa=target.isa.name, launcher=target.launcher.name)
+    manifest = replace(manifest, faults=(Fault("index", "X[item] reads outside X", 2, 5),))
     return Artifact(manifest, rigged.assemble(launcher), problem.operator.source, text, ptx)
 
 

@@ -21,6 +21,7 @@ FAULTS = {
     "past_the_workspace": ("wrong", "4 bytes past the end of its workspace"),
     "before_its_constants": ("wrong", "4 bytes before the start of its prepared constants"),
     "writes_its_input": ("wrong", "of the input X"),
+    "reports_a_bad_index": ("wrong", "an IndexError on valid inputs: line 2, column 5: X[item] reads outside X"),
     "assumes_alignment": ("crashed", "misaligned address"),
     "faults": ("crashed", "illegal memory access"),
     "hangs": ("timed_out", "a call took more than"),

@@ -142,31 +142,3 @@ done:
   ret i32 %status
 }}
 """
-
-FETCH: Final = """
-declare i32 @cuStreamIsCapturing(ptr, ptr)
-declare i32 @cuMemcpyDtoHAsync_v2(ptr, ptr, i64, ptr)
-declare i32 @cuStreamSynchronize(ptr)
-
-; Copies the fault flag once the stream has come this far. A stream that is being captured cannot be waited for.
-define internal i32 @fetch(ptr %host, ptr %device, ptr %stream) #0 {
-entry:
-  %answer = alloca i32
-  store i32 0, ptr %answer
-  %asking = call i32 @cuStreamIsCapturing(ptr %stream, ptr %answer)
-  %capture = load i32, ptr %answer
-  %either = or i32 %asking, %capture
-  %may_wait = icmp eq i32 %either, 0
-  br i1 %may_wait, label %copy, label %done
-copy:
-  %copying = call i32 @cuMemcpyDtoHAsync_v2(ptr %host, ptr %device, i64 4, ptr %stream)
-  %has_copied = icmp eq i32 %copying, 0
-  br i1 %has_copied, label %wait, label %done
-wait:
-  %waiting = call i32 @cuStreamSynchronize(ptr %stream)
-  br label %done
-done:
-  %status = phi i32 [%asking, %entry], [%copying, %copy], [%waiting, %wait]
-  ret i32 %status
-}
-"""

@@ -5,17 +5,16 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Final
 
+from loopwright_compiler.codegen.gpu.audit import FAULT_RECORD, SINGLE, audit_launch, is_audit
 from loopwright_compiler.codegen.gpu.reductions import Reductions
 from loopwright_compiler.codegen.gpu.scalars import as_scalars
 from loopwright_compiler.codegen.gpu.shared import SharedMemory, lay_out
 from loopwright_compiler.codegen.gpu.unrolling import unroll_further
 from loopwright_compiler.ir import build, stmt
-from loopwright_compiler.ir.expr import FALSE, FAULT_FLAG, ONE, TRUE, ZERO, Const, Expr
+from loopwright_compiler.ir.expr import FALSE, FAULT_FLAG, TRUE, Const, Expr
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import (
-    BLOCK_INDICES,
-    THREAD_INDICES,
     Allocate,
     AllReduce,
     Block,
@@ -23,13 +22,11 @@ from loopwright_compiler.ir.stmt import (
     If,
     Lanes,
     Launch,
-    Let,
     Produce,
     Stmt,
     Store,
     Write,
     block,
-    when,
 )
 from loopwright_compiler.lower.limits import MOST_THREADS_ALONG_Z
 from loopwright_compiler.lower.program import CompilerBug, Program, Routine
@@ -40,9 +37,7 @@ from loopwright_compiler.schedule.state import refusal
 from loopwright_runtime.cuda.target import MOST_THREADS_PER_BLOCK, Architecture
 from loopwright_runtime.manifest import Fault
 
-_AUDIT_THREADS: Final = 128
 _FIRST_ID: Final = 1 << 40
-_SINGLE: Final = (ONE, ONE, ONE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,16 +47,13 @@ class Kernel(Launch):
     shared: SharedMemory
 
 
-def is_audit(statement: Stmt) -> bool:
-    return isinstance(statement, If) and statement.condition.buffers == {FAULT_FLAG}
-
-
 def as_kernels(program: Program, architecture: Architecture) -> Program:
-    """Outside its kernels the result only allocates, and asks whether to run the audit."""
+    """Outside its kernels the result only allocates."""
     pipeline = program.pipeline
     planner = _Planner(pipeline.facts, architecture, list(pipeline.faults))
     prepare, run = planner.routine(program.prepare), planner.routine(program.run)
-    tensors = frozenset([FAULT_FLAG, *[t.buffer for t in (*pipeline.inputs, *pipeline.results, *program.prepared)]])
+    outer = (*pipeline.inputs, *pipeline.results, *program.prepared)
+    tensors = frozenset([FAULT_FLAG, FAULT_RECORD, *[tensor.buffer for tensor in outer]])
     both = block([prepare.body, run.body])
     for violation in violations(both, frozenset(pipeline.sizes), frozenset(pipeline.scalars), tensors):
         raise CompilerBug(f"after as_kernels: {violation}")
@@ -86,16 +78,19 @@ class _Planner:
         return replace(routine, body=body, requirements=(*routine.requirements, *limits))
 
     def _on_host(self, statement: Stmt, *, audits: bool = False) -> Stmt:
-        if isinstance(statement, Block | Allocate) or is_audit(statement):
-            return stmt.map_children(statement, lambda part: self._on_host(part, audits=audits or is_audit(statement)))
-        if isinstance(statement, Launch):
-            return self._kernel(statement)
-        return self._kernel(_spread(statement) if audits else Launch(_SINGLE, _SINGLE, statement))
+        if isinstance(statement, If) and is_audit(statement):
+            return self._on_host(statement.then, audits=True)
+        if isinstance(statement, Block | Allocate):
+            return stmt.map_children(statement, lambda part: self._on_host(part, audits=audits))
+        if audits:  # It seldom runs, so it is not worth unrolling.
+            return self._kernel(audit_launch(statement, self._numbering))
+        launch = statement if isinstance(statement, Launch) else Launch(SINGLE, SINGLE, statement)
+        return self._kernel(replace(launch, body=unroll_further(launch.body, facts_inside(launch, self._facts))))
 
     def _kernel(self, launch: Launch) -> Kernel:
         facts = facts_inside(launch, self._facts)
         reductions = Reductions(launch.block, self._numbering, facts)
-        body = _spelled_out(unroll_further(launch.body, facts), facts, reductions, repeats=False)
+        body = _spelled_out(launch.body, facts, reductions, repeats=False)
         return Kernel(launch.grid, launch.block, *lay_out(body, self._facts))
 
     def _limits(self, kernel: Kernel, has_work: Expr) -> Iterator[Requirement]:
@@ -139,20 +134,3 @@ def _spelled_out(statement: Stmt, facts: Facts, reductions: Reductions, *, repea
             return block(done)
     repeats = repeats or isinstance(statement, For)
     return map_inside(statement, facts, lambda child, inner: _spelled_out(child, inner, reductions, repeats=repeats))
-
-
-def _spread(statement: Stmt) -> Launch:
-    """A thread for each step of an unscheduled stage's outer loops, or the audit of a large call would take minutes."""
-    loops, body = list[For](), statement.body if isinstance(statement, Produce) else statement
-    while isinstance(body, For) and not body.reduces and body.start is ZERO:
-        if any(loop.variable in body.stop.variables for loop in loops):
-            break
-        loops, body = [*loops, body], body.body
-    if not loops:
-        return Launch(_SINGLE, _SINGLE, statement)
-    count = build.product([build.maximum(loop.stop, 0) for loop in loops])
-    rest = point = BLOCK_INDICES[0] * _AUDIT_THREADS + THREAD_INDICES[0]
-    for loop in reversed(loops):
-        body, rest = Let(loop.variable, rest % loop.stop, loop.stop, body), rest // loop.stop
-    grid = (build.maximum(build.ceil_divide(count, _AUDIT_THREADS), 1), ONE, ONE)
-    return Launch(grid, (Const(_AUDIT_THREADS), ONE, ONE), when(point < count, body))

@@ -5,16 +5,18 @@ from typing import Final
 
 from loopwright_compiler.codegen.entry import EXPORTED, Entries, Source, identifier
 from loopwright_compiler.codegen.gpu import calls
+from loopwright_compiler.codegen.gpu.audit import FAULT_RECORD
 from loopwright_compiler.codegen.gpu.device import DeviceCode, Version
-from loopwright_compiler.codegen.gpu.kernels import Kernel, is_audit
+from loopwright_compiler.codegen.gpu.kernels import Kernel
 from loopwright_compiler.codegen.gpu.statements import MOST_BLOCKS
 from loopwright_compiler.codegen.statements import ALIGNMENT, Emitter
 from loopwright_compiler.codegen.text import Function, Module, Value, integer
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Const, Expr
 from loopwright_compiler.ir.facts import Facts
-from loopwright_compiler.ir.stmt import Allocate, If, Stmt
+from loopwright_compiler.ir.stmt import Allocate, Stmt
 from loopwright_compiler.lower.program import Program
+from loopwright_compiler.pipeline.stage import Tensor
 from loopwright_runtime.cuda.target import GpuTarget
 from loopwright_runtime.dtypes import BOOL
 from loopwright_runtime.target import Target
@@ -57,6 +59,10 @@ class Launcher(Entries):
 
     def _emitter(self) -> Emitter:
         return _HostEmitter(self.module, self._target, self._pipeline.facts, self.device, self._kernels)
+
+    def _passed(self) -> tuple[Tensor, ...]:
+        is_recording = FAULT_RECORD in stmt.free_buffers(self._program.run.body)
+        return (*super()._passed(), *[Tensor(FAULT_RECORD, ())] * is_recording)
 
     def _body(self, emitter: Emitter, name: str, body: Stmt) -> Expr:
         assert isinstance(emitter, _HostEmitter)
@@ -115,9 +121,6 @@ class _HostEmitter(Emitter):
     def emit(self, statement: Stmt) -> None:
         if isinstance(statement, Kernel):
             self._launch(statement)
-        elif isinstance(statement, If) and is_audit(statement):
-            self._fetch_flag()
-            self._either(self.values.of(statement.condition), lambda: self._audit(statement.then))
         else:
             super().emit(statement)
 
@@ -127,16 +130,6 @@ class _HostEmitter(Emitter):
     def _include(self, definition: str) -> None:
         if definition not in self.function.module.definitions:
             self.function.module.definitions.append(definition)
-
-    def _audit(self, body: Stmt) -> None:
-        self.emit(body)
-        self._fetch_flag()
-
-    def _fetch_flag(self) -> None:
-        assert self.pool is not None
-        self._include(calls.FETCH)
-        _checked(self.function, "@fetch", self.values.storage[FAULT_FLAG].pointer, self.scratch, self.pool)
-        self.values.forget(FAULT_FLAG)
 
     def _choose(self, versions: list[Version]) -> Value:
         function, usual = self.function, versions[0]

@@ -89,7 +89,7 @@ class ThreadEmitter(Emitter):
         for index, extent in zip((*BLOCK_INDICES, *THREAD_INDICES), (*kernel.grid, *kernel.block), strict=True):
             thread = thread * extent + index
         self.scratch = function.offset(scratch, "i8", function.binary("mul", self.values.of(thread), stride))
-        if FAULT_FLAG in signature.shapes and FAULT_FLAG not in changed_buffers(kernel):
+        if FAULT_FLAG in signature.shapes and any(build.is_op(node, "fault") for node in all_nodes(kernel)):
             self._watching_for_faults(kernel)
         else:
             self._inside(kernel)

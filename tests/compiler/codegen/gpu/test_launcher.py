@@ -124,6 +124,16 @@ def test_only_a_bad_index_that_a_result_needs_raises(cuda):
     assert kernel(table, np.int32([1, 2, 3])).tolist() == [1, 1, 3]
 
 
+def test_the_audit_reaches_points_beyond_its_grid(cuda):
+    kernel = Built(LOOKUP, 'Found.bind(i, "blockIdx.x")\nY.bind(i, "blockIdx.x")')
+    table, ids = np.ones(1, np.float32), np.zeros(33_001, np.int32)
+    ids[-2] = 1
+    assert (kernel(table, ids) == 1).all()
+    ids[-1] = 1
+    with pytest.raises(IndexError, match="Table"):
+        kernel(table, ids)
+
+
 @pytest.mark.parametrize("function", ["cuLibraryLoadData", "cuLibraryGetKernel", "cuLaunchKernel"])
 def test_the_drivers_error_is_passed_on_and_the_next_call_works(cuda, mock_gpu, function):
     kernel, x = Built(DOUBLE.replace("double", function), ""), whole_numbers((2, 3))

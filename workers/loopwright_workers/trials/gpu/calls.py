@@ -75,7 +75,9 @@ class GpuCall(Call):
 
     def _once(self) -> float:
         self._program.steps.clear()
-        return self._timer.time(self._call)
+        seconds = self._timer.time(self._call)
+        self._kernel.check()
+        return seconds
 
     def _repeat(self, calls: int) -> float:
         size = min(1 << (calls.bit_length() - 1), _MOST_CALLS_PER_GRAPH)  # Few sizes, so few graphs to build.
