@@ -79,7 +79,8 @@ class Prefetcher:
         options = [Ahead(variable, distance) for variable in picking[-1:] for distance in (8, 16, 4)]
         axes = [variable for variable in picking if variable in profile.stage.axes]
         if axes and picking[-1] in profile.lengths:
-            options.insert(0 if profile.terms <= 64 else len(options), Ahead(axes[-1], ceil(16 / profile.terms)))
+            points = [Ahead(axes[-1], times * ceil(16 / profile.terms)) for times in (1, 2)]
+            options = [*points, *options] if profile.terms <= 64 else [*options, points[0]]
         return options
 
     def _of_next_visit(self, profile: Profile, region: Region, access: Access) -> Ahead | None:

@@ -9,6 +9,7 @@ from loopwright_compiler.ir.expr import FALSE, FAULT_FLAG, Buffer, Load, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.stmt import NOTHING, Stmt, block, free_variables, is_nothing, when
 from loopwright_compiler.lower.barriers import place_barriers
+from loopwright_compiler.lower.checks import share_checks
 from loopwright_compiler.lower.copies import make_copies
 from loopwright_compiler.lower.partition import partition, split_ranges, weight
 from loopwright_compiler.lower.program import CompilerBug, Machine, Program, Routine
@@ -29,6 +30,7 @@ PASSES: Final[tuple[Pass, ...]] = (
     fuse_multiply_adds,  # Before the bodies are copied, so that all copies round alike.
     partition,
     unroll,  # After partitioning, which makes the extents constant.
+    share_checks,
     split_ranges,  # After the last simplification, which learns more from a branch than from a loop's bounds.
     place_barriers,
     make_copies,  # Last, when the guards that are left show which lanes go together.

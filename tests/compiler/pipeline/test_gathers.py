@@ -5,8 +5,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from loopwright_compiler.ir.stmt import Block, If, statements
 from loopwright_compiler.language.tree import DATA_LOOP_LIMIT
-from tests.compiler.support import assert_same, either_way, native, whole_numbers
+from tests.compiler.support import assert_same, either_way, lowered, native, whole_numbers
 
 SPARSE_USE = """def lookup(Table: i32[V], Ids: i32[2 * N], Wanted: bool[N]) -> i32[N]:
     Found[p] = Table[Ids[p]]
@@ -122,3 +123,20 @@ def test_an_index_may_come_from_a_scalar_or_a_search():
     for array, start in [(x, 6), (x, -1), (x[:0], 0)]:
         with pytest.raises(IndexError):
             kernel(array, start)
+
+
+@either_way
+def test_the_vectors_of_a_row_share_one_test_of_its_index(build):
+    source = """def bag(Table: f32[V, D], Ids: i32[B, L]) -> f32[B, D]:
+        Y[b, d] = sum(Table[Ids[b, k], d] for k in range(L))
+        return Y
+    """
+    schedule, sizes = "Y.reorder(k, d)\nY.vectorize(d, 8)", {"V": 9, "D": 29, "B": 3, "L": 4}
+    finished = statements(lowered(source, schedule, sizes, finished=True).run.body)
+    assert next(len(s.then.statements) for s in finished if isinstance(s, If) and isinstance(s.then, Block)) == 4
+    table, ids = whole_numbers((9, 29), np.float32), whole_numbers((3, 4), low=0, high=9)
+    kernel = build(source, schedule, sizes)
+    assert_same(kernel(table, ids), table[ids].sum(1))
+    ids[1, 2] = -1
+    with pytest.raises(IndexError):
+        kernel(table, ids)
