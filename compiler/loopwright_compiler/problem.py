@@ -13,6 +13,7 @@ from loopwright_compiler.pipeline.assemble import assemble
 from loopwright_compiler.pipeline.stage import Pipeline, Stage, Tensor
 from loopwright_runtime.dtypes import BOOL
 from loopwright_runtime.errors import OperatorError
+from loopwright_runtime.numerics import DEFAULT_NUMERICS, known_numerics
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -23,6 +24,7 @@ class Problem:
     sizes: dict[str, int]
     constant: tuple[str, ...]
     pipeline: Pipeline
+    numerics: str = DEFAULT_NUMERICS
 
     def require_all_sizes(self) -> None:
         missing = [parameter for parameter in self.operator.sizes if parameter.size.name not in self.sizes]
@@ -59,7 +61,9 @@ class Problem:
 
 
 @deep_recursion()
-def specialize(operator: Operator, sizes: Mapping[str, int], constant: Iterable[str] = ()) -> Problem:
+def specialize(
+    operator: Operator, sizes: Mapping[str, int], constant: Iterable[str] = (), numerics: str = DEFAULT_NUMERICS
+) -> Problem:
     """Fixes these sizes, leaves the others symbolic, and proves the operator's reads in bounds as far as that goes."""
     known = {parameter.size.name: parameter for parameter in operator.sizes}
     for name, value in sizes.items():
@@ -79,7 +83,7 @@ def specialize(operator: Operator, sizes: Mapping[str, int], constant: Iterable[
             raise OperatorError(f"{name!r} cannot be constant: the input tensors are {', '.join(inputs) or 'none'}")
     numbers = {name: int(value) for name, value in fixed.items() if value is not None}
     constants = tuple([name for name in inputs if name in wanted])
-    return Problem(operator, numbers, constants, assemble(operator, numbers, constants))
+    return Problem(operator, numbers, constants, assemble(operator, numbers, constants), known_numerics(numerics))
 
 
 def _number(expr: Expr) -> int:

@@ -7,7 +7,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from loopwright_store.database import Database, now
-from loopwright_store.models import ArtifactRow
+from loopwright_store.models.kernels import ArtifactRow
 
 
 @dataclass(frozen=True, slots=True)

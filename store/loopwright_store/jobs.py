@@ -12,7 +12,9 @@ from loopwright_store import keys
 from loopwright_store.database import Database, now
 from loopwright_store.errors import StoreError
 from loopwright_store.key import Hardware, Key, digest
-from loopwright_store.models import IS_LIVE, TURN, JobRow, KeyRow, OperatorRow, SampleRow, WinnerRow, moment
+from loopwright_store.models.base import moment
+from loopwright_store.models.jobs import IS_LIVE, TURN, JobRow, SampleRow
+from loopwright_store.models.kernels import KeyRow, OperatorRow, WinnerRow
 from loopwright_store.records import LIVE_STATES, Best, Job, JobRequest, JobState, Page
 
 

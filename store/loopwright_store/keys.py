@@ -4,7 +4,7 @@ from sqlalchemy import ColumnElement, and_, select
 from sqlalchemy.orm import Session
 
 from loopwright_store.key import Key
-from loopwright_store.models import KeyRow
+from loopwright_store.models.kernels import KeyRow
 
 
 def is_key(key: Key) -> ColumnElement[bool]:

@@ -5,7 +5,7 @@ from sqlalchemy.orm import Session
 from loopwright_store import jobs
 from loopwright_store.database import now
 from loopwright_store.errors import JobCancelledError, LeaseLostError
-from loopwright_store.models import JobRow
+from loopwright_store.models.jobs import JobRow
 from loopwright_store.records import Lease
 
 

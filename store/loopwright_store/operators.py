@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from loopwright_store.database import Database, now
-from loopwright_store.models import OperatorRow
+from loopwright_store.models.kernels import OperatorRow
 from loopwright_store.records import Operator
 
 

@@ -10,7 +10,9 @@ from loopwright_store import jobs, leases, winners, workers
 from loopwright_store.database import Database, now
 from loopwright_store.jobs import job_record
 from loopwright_store.key import Hardware
-from loopwright_store.models import TURN, JobRow, KeyRow, storable
+from loopwright_store.models.base import storable
+from loopwright_store.models.jobs import TURN, JobRow
+from loopwright_store.models.kernels import KeyRow
 from loopwright_store.records import Ending, Job, JobRequest, Lease
 
 LEASE_SECONDS: Final = 10.0

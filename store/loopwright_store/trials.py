@@ -7,7 +7,9 @@ from sqlalchemy import ColumnElement, and_, func, select
 from loopwright_store import keys, leases
 from loopwright_store.database import Database
 from loopwright_store.key import Key
-from loopwright_store.models import KeyRow, TrialRow, storable
+from loopwright_store.models.base import storable
+from loopwright_store.models.jobs import TrialRow
+from loopwright_store.models.kernels import KeyRow
 from loopwright_store.records import Lease, Outcome, Page, Trial, TrialResult
 
 

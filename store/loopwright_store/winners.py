@@ -8,7 +8,9 @@ from sqlalchemy.orm import Session
 from loopwright_store import artifacts, keys, leases
 from loopwright_store.database import Database, now
 from loopwright_store.key import Key
-from loopwright_store.models import JobRow, KeyRow, TrialRow, WinnerRow, moment
+from loopwright_store.models.base import moment
+from loopwright_store.models.jobs import JobRow, TrialRow
+from loopwright_store.models.kernels import KeyRow, WinnerRow
 from loopwright_store.records import Challenger, Lease, Precedent, Winner
 
 

@@ -11,7 +11,8 @@ from sqlalchemy.orm import Session
 from loopwright_store import jobs
 from loopwright_store.database import Database, now
 from loopwright_store.key import Hardware
-from loopwright_store.models import JobRow, WorkerRow, moment
+from loopwright_store.models.base import moment
+from loopwright_store.models.jobs import JobRow, WorkerRow
 from loopwright_store.records import Worker
 
 SILENCE_SECONDS: Final = 20.0

@@ -9,6 +9,7 @@ from loopwright_compiler import Problem, specialize
 from loopwright_compiler.language import parse_operator
 from loopwright_runtime.cuda.target import AnyTarget, GpuTarget
 from loopwright_runtime.errors import TuningError
+from loopwright_runtime.numerics import DEFAULT_NUMERICS
 from loopwright_workers.memory import usable_memory
 
 _TENSOR_COPIES: Final = 8
@@ -25,14 +26,15 @@ class Task:
     sizes: Mapping[str, int]
     constant: Iterable[str]
     target: AnyTarget
+    numerics: str = DEFAULT_NUMERICS
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Task, (self.source, self.problem.sizes, self.problem.constant, self.target)
+        return Task, (self.source, self.problem.sizes, self.problem.constant, self.target, self.numerics)
 
     @cached_property
     def problem(self) -> Problem:
         """Raises OperatorError."""
-        problem = specialize(parse_operator(self.source), self.sizes, self.constant)
+        problem = specialize(parse_operator(self.source), self.sizes, self.constant, self.numerics)
         problem.require_all_sizes()
         return problem
 

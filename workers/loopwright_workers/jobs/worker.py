@@ -110,7 +110,7 @@ class _Shift:
             target = self.target
             if not isinstance(target, GpuTarget):
                 target = replace(target, threads=job.key.threads or target.threads)
-            task = Task(job.source, job.key.sizes, job.key.constant, target)
+            task = Task(job.source, job.key.sizes, job.key.constant, target, job.key.numerics)
             inputs = self.store.jobs.inputs(job.id)
             hints = Hints(job.ranges, {} if inputs is None else load_samples(inputs))
             validate_hints(task.problem.operator, task.problem.sizes, hints)

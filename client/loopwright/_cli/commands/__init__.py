@@ -1,0 +1,7 @@
+"""The commands' declarations. Each imports its work only when it runs, so that `--help` is quick."""
+
+from typing import Final
+
+from loopwright._cli.commands import access, daemons, database, exporting, local, serving
+
+GROUPS: Final = tuple(module.app for module in (local, exporting, serving, daemons, database, access))

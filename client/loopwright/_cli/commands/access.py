@@ -1,0 +1,5 @@
+"""Commands that manage tokens and signing keys."""
+
+from typer import Typer
+
+app = Typer()

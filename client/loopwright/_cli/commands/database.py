@@ -1,0 +1,5 @@
+"""Commands that look after the database."""
+
+from typer import Typer
+
+app = Typer()

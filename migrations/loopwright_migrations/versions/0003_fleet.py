@@ -1,0 +1,8 @@
+"""What a fleet needs of jobs and workers."""
+
+revision = "0003"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    pass
