@@ -41,8 +41,8 @@ RESPONSES: Final[dict[int | str, dict[str, Any]]] = {
 class Refusal(HTTPException):
     """A request that cannot be met. `members` go into the problem document."""
 
-    def __init__(self, status: int, detail: str, **members: Any) -> None:
-        super().__init__(status, detail)
+    def __init__(self, status: int, detail: str, headers: Mapping[str, str] | None = None, **members: Any) -> None:
+        super().__init__(status, detail, headers)
         self.members = members
 
 
@@ -64,7 +64,7 @@ def install(app: FastAPI) -> None:
 
 
 async def _refusal(_: Request, error: Refusal) -> Response:
-    return respond(error.status_code, error.detail, **error.members)
+    return respond(error.status_code, error.detail, error.headers, **error.members)
 
 
 async def _routing_error(request: Request, error: HTTPException) -> Response:
