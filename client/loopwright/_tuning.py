@@ -10,6 +10,8 @@ from loopwright._budget import budget_seconds
 from loopwright._building import by_name, pose
 from loopwright._targets import target_to_tune
 from loopwright_runtime.kernel import Kernel
+from loopwright_runtime.numerics import DEFAULT_NUMERICS
+from loopwright_runtime.sizes import GivenSize
 from loopwright_tuner.settings import SamplerName, Settings
 
 
@@ -20,7 +22,7 @@ class TuneResult:
     kernel: Kernel
     schedule: str = field(repr=False)
     seconds: float
-    """The time of one call."""
+    """The time of one call. For a range, the weighted geometric mean over the sizes at which it was timed."""
     default_seconds: float | None
     """The same for the default schedule, if it was timed."""
     trials: int
@@ -37,13 +39,14 @@ class TuneResult:
 
 def tune(
     source: str,
-    sizes: Mapping[str, int] | None = None,
+    sizes: Mapping[str, GivenSize] | None = None,
     target: str = "cpu",
     budget: float | str = 30,
     constant: Iterable[str] = (),
     *,
     threads: int | None = None,
     device: int | None = None,
+    numerics: str = DEFAULT_NUMERICS,
     ranges: Mapping[str, tuple[float, float]] | None = None,
     inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     sampler: SamplerName = "guided",
@@ -51,6 +54,8 @@ def tune(
     stop_early: bool = True,
 ) -> TuneResult:
     """Search for the fastest correct kernel on this machine for `budget` seconds, going on from earlier jobs.
+
+    A size is a number, or a range such as `(1, 512)`. With `numerics="fixed"`, every candidate gives the same bits.
 
     Candidates are checked and timed on random inputs. `ranges` gives the lowest and highest value of some, and `inputs`
     (arrays by name, or the path of an `.npz` file) gives others whole. Ctrl-C returns the best so far.
@@ -60,7 +65,7 @@ def tune(
     `sampler` is `guided`, our own, or Optuna's `tpe` or `random`, and `seed` fixes its draws. With `stop_early`, the
     job ends before its budget does once nothing has improved for long.
     """
-    problem, seconds = pose(source, sizes, constant), budget_seconds(budget)
+    problem, seconds = pose(source, sizes, constant, numerics), budget_seconds(budget)
     machine = target_to_tune(target, threads, device)
     problem.require_all_sizes()
     bounds = by_name(ranges, "ranges must map names to bounds, such as {'X': (0.1, 10)}")
@@ -75,12 +80,13 @@ def tune(
     else:
         samples = by_name(inputs, "inputs must be the path of an .npz file, or map names to arrays")
     result = tune_here(
-        source,
-        sizes=problem.sizes,
+        problem.operator.source,
+        sizes=problem.given_sizes,
         target=machine,
         budget_seconds=seconds,
         database_url=None,
         constant=problem.constant,
+        numerics=numerics,
         ranges=bounds,
         inputs=samples,
         settings=settings,

@@ -48,4 +48,6 @@ def describe(
         prepare_sizes=tuple([size.label for size in program.prepare_sizes]),
         faults=pipeline.faults,
         launcher=launcher,
+        size_ranges={name: (span.min, span.max) for name, span in problem.ranges.items()},
+        numerics=problem.numerics,
     )

@@ -1,39 +1,93 @@
 """An operator together with the sizes and constants that a kernel is built for."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
-from numbers import Integral
+from typing import Final
 
 from loopwright_compiler.depth import deep_recursion
 from loopwright_compiler.ir.expr import FALSE, Const, Expr, Op, Var
-from loopwright_compiler.ir.walk import nodes, substitute
+from loopwright_compiler.ir.walk import nodes, substitute, substituter
 from loopwright_compiler.language.tree import INDEX, Operator
 from loopwright_compiler.pipeline.assemble import assemble
 from loopwright_compiler.pipeline.stage import Pipeline, Stage, Tensor
 from loopwright_runtime.dtypes import BOOL
 from loopwright_runtime.errors import OperatorError
-from loopwright_runtime.numerics import DEFAULT_NUMERICS, known_numerics
+from loopwright_runtime.numerics import DEFAULT_NUMERICS, FIXED_NUMERICS, known_numerics
+from loopwright_runtime.sizes import GivenSize, Size, SizeRange, ends, read_size
+
+MOST_RANGES: Final = 4
+
+_MOST_NEIGHBOURS: Final = 2500
+"""How many sizes near a given one are tried, in search of one that the operator accepts."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Problem:
-    """`sizes` are the fixed ones. The properties need all sizes to be."""
+    """`sizes` are the fixed ones. Shapes and costs are those of `largest`, so each other size needs a range."""
 
     operator: Operator
     sizes: dict[str, int]
     constant: tuple[str, ...]
     pipeline: Pipeline
     numerics: str = DEFAULT_NUMERICS
+    ranges: dict[str, SizeRange] = field(default_factory=dict)
+
+    @property
+    def given_sizes(self) -> dict[str, Size]:
+        """The fixed sizes and the ranges, in the operator's order."""
+        given = {**self.sizes, **self.ranges}
+        return {name: given[name] for parameter in self.operator.sizes if (name := parameter.size.name) in given}
 
     def require_all_sizes(self) -> None:
-        missing = [parameter for parameter in self.operator.sizes if parameter.size.name not in self.sizes]
+        missing = [parameter for parameter in self.operator.sizes if parameter.size.name not in self.given_sizes]
         if missing:
             names, at = [parameter.size.name for parameter in missing], missing[0].position
             subject = f"the size {names[0]} has" if len(names) == 1 else f"the sizes {', '.join(names)} have"
             raise OperatorError(
-                f"{subject} no value; tuning needs every size, as in {names[0]}=128", at.line, at.column
+                f"{subject} no value; tuning needs every size, as in {names[0]}=128 or {names[0]}=1..512",
+                at.line,
+                at.column,
             )
+
+    def at(self, sizes: Mapping[str, Size]) -> "Problem":
+        """The same, with these values or ranges in the place of its own."""
+        return specialize(self.operator, {**self.given_sizes, **sizes}, self.constant, self.numerics)
+
+    @cached_property
+    def largest(self) -> "Problem":
+        """The problem at the accepted sizes that cost most. Raises OperatorError if it accepts none near the top."""
+        if not self.ranges:
+            return self
+        self.require_all_sizes()
+        # A larger size may well mean less work, as a stride does.
+        corners = itertools.product(*[(span.max, span.min) for span in self.ranges.values()])
+        top, *others = [dict(zip(self.ranges, corner, strict=True)) for corner in corners]
+        points = [self.accepted_near(top) or top, *filter(None, map(self.accepted_near, others))]
+        problems = [self.at(point) for point in points]
+        return max(problems, key=lambda problem: problem.operations + problem.bytes_moved)
+
+    @deep_recursion()
+    def accepts(self, point: Mapping[str, int]) -> bool:
+        """Whether a call may have these values of the ranged sizes, as far as they decide it."""
+        pipeline = self.pipeline
+        there = substituter({size: Const(point[size.label]) for size in pipeline.typical})
+        return all(
+            there(need.condition) is not FALSE or (need.buffer is not None and there(pipeline.has_work) is FALSE)
+            for need in pipeline.requirements
+        )
+
+    def accepted_near(self, point: Mapping[str, int], box: Mapping[str, Size] | None = None) -> dict[str, int] | None:
+        """This point if it is accepted, or else a near one that is, within the ranges or a part of them."""
+        facts, limits = self.pipeline.facts, dict[str, tuple[int, int]]()
+        for size in self.pipeline.typical:
+            low, high = ends((box or self.ranges)[size.label])
+            # Facts count on there being work, which a size of 0 has not.
+            limits[size.label] = low and int(max(low, facts.lower(size))), int(min(high, facts.upper(size)))
+        nearby = itertools.islice(_outward(point, limits), _MOST_NEIGHBOURS)
+        return next((other for other in nearby if self.accepts(other)), None)
 
     def _shape(self, tensor: Tensor) -> tuple[int, ...]:
         self.require_all_sizes()
@@ -41,49 +95,74 @@ class Problem:
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {tensor.buffer.name: self._shape(tensor) for tensor in self.pipeline.inputs}
+        return {tensor.buffer.name: self._shape(tensor) for tensor in self.largest.pipeline.inputs}
 
     @property
     def result_shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple([self._shape(tensor) for tensor in self.pipeline.results])
+        return tuple([self._shape(tensor) for tensor in self.largest.pipeline.results])
 
     @property
     def bytes_moved(self) -> int:
         """The size of the inputs and results together."""
-        tensors = (*self.pipeline.inputs, *self.pipeline.results)
+        tensors = (*self.largest.pipeline.inputs, *self.largest.pipeline.results)
         return sum(prod(self._shape(tensor)) * tensor.buffer.dtype.bytes for tensor in tensors)
 
     @property
     def operations(self) -> int:
         """The arithmetic on tensor values, with each stage computed once. A math function counts as one operation."""
         self.require_all_sizes()
-        return sum(_operations(stage) for stage in self.pipeline.stages if stage.live is not FALSE)
+        return sum(_operations(stage) for stage in self.largest.pipeline.stages if stage.live is not FALSE)
 
 
 @deep_recursion()
 def specialize(
-    operator: Operator, sizes: Mapping[str, int], constant: Iterable[str] = (), numerics: str = DEFAULT_NUMERICS
+    operator: Operator, sizes: Mapping[str, GivenSize], constant: Iterable[str] = (), numerics: str = DEFAULT_NUMERICS
 ) -> Problem:
-    """Fixes these sizes, leaves the others symbolic, and proves the operator's reads in bounds as far as that goes."""
-    known = {parameter.size.name: parameter for parameter in operator.sizes}
-    for name, value in sizes.items():
-        if name not in known:
-            raise OperatorError(f"{operator.name} has no size {name!r}; its sizes are: {', '.join(known) or 'none'}")
-        if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) < 2**63:
-            shown = "a number past 64 bits" if isinstance(value, int) and abs(value) >= 2**63 else repr(value)
-            at = known[name].position
-            raise OperatorError(
-                f"the size {name} must be a whole number of at least 0, not {shown}", at.line, at.column
-            )
-    fixed = {name: sizes.get(name, parameter.default) for name, parameter in known.items()}
+    """Fixes or bounds these sizes, leaves the others symbolic, and proves the reads in bounds as far as that goes."""
+    given = _read_sizes(operator, sizes)
     inputs = [tensor.name for tensor in operator.inputs]
     wanted = [constant] if isinstance(constant, str) else list(constant)
     for name in wanted:
         if name not in inputs:
             raise OperatorError(f"{name!r} cannot be constant: the input tensors are {', '.join(inputs) or 'none'}")
-    numbers = {name: int(value) for name, value in fixed.items() if value is not None}
     constants = tuple([name for name in inputs if name in wanted])
-    return Problem(operator, numbers, constants, assemble(operator, numbers, constants), known_numerics(numerics))
+    pipeline = assemble(operator, given, constants, known_numerics(numerics) == FIXED_NUMERICS)
+    fixed = {name: size for name, size in given.items() if isinstance(size, int)}
+    ranges = {name: size for name, size in given.items() if isinstance(size, SizeRange)}
+    return Problem(operator, fixed, constants, pipeline, numerics, ranges)
+
+
+def _read_sizes(operator: Operator, sizes: Mapping[str, GivenSize]) -> dict[str, Size]:
+    known = {parameter.size.name: parameter for parameter in operator.sizes}
+    for name in sizes:
+        if name not in known:
+            raise OperatorError(f"{operator.name} has no size {name!r}; its sizes are: {', '.join(known) or 'none'}")
+    given: dict[str, Size] = {}
+    for name, parameter in known.items():
+        if name in sizes or parameter.default is not None:
+            try:
+                given[name] = read_size(sizes.get(name, parameter.default))
+            except ValueError as error:
+                at = parameter.position
+                raise OperatorError(f"the size {name} {error}", at.line, at.column) from None
+    ranged = [name for name, size in given.items() if isinstance(size, SizeRange)]
+    if len(ranged) > MOST_RANGES:
+        raise OperatorError(f"{', '.join(ranged)} all have ranges, and the limit is {MOST_RANGES}; fix some of them")
+    return given
+
+
+def _outward(point: Mapping[str, int], limits: Mapping[str, tuple[int, int]]) -> Iterator[dict[str, int]]:
+    """The points within the limits, by their greatest distance from this one along any size."""
+    if any(low > high for low, high in limits.values()):
+        return
+    sides: list[list[int]] = [[] for _ in limits]
+    for distance in range(max(high - low for low, high in limits.values()) + 1):
+        for place, (name, (low, high)) in enumerate(limits.items()):
+            centre = min(max(point[name], low), high)
+            new = [value for value in dict.fromkeys((centre - distance, centre + distance)) if low <= value <= high]
+            for values in itertools.product(*sides[:place], new, *sides[place + 1 :]):
+                yield dict(zip(limits, values, strict=True))
+            sides[place] += new
 
 
 def _number(expr: Expr) -> int:

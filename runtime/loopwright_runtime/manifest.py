@@ -41,10 +41,11 @@ that read, the work of `run` stores the fault's status in the record, unless one
 clears it, so calls on any streams, and a graph's replays, may share one.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final, Literal
 
 from loopwright_runtime.dtypes import DType
+from loopwright_runtime.numerics import DEFAULT_NUMERICS
 
 FAULT_DETAILS: Final = 3
 
@@ -119,6 +120,9 @@ class Manifest:
     faults: tuple[Fault, ...]
     launcher: str | None = None
     """For a GPU: the instruction set of `kernel.o`, which `features` then belong to."""
+    size_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The lowest and highest value of some `free_sizes`. Any other is a fault of the kind `sizes`."""
+    numerics: str = DEFAULT_NUMERICS
 
     @property
     def is_gpu(self) -> bool:

@@ -10,10 +10,13 @@ from typing import Any, Final, TypeVar
 
 from loopwright_runtime.dtypes import DTYPES, DType
 from loopwright_runtime.manifest import Fault, FreeSize, Manifest, Scalar, SizeSource, Tensor
+from loopwright_runtime.numerics import DEFAULT_NUMERICS
 
 T = TypeVar("T")
 
 _C_IDENTIFIER: Final = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_LEFT_OUT: Final[tuple[object, ...]] = (("launcher", None), ("size_ranges", {}), ("numerics", DEFAULT_NUMERICS))
+"""An optional field is left out at its default, so that adding one changes no existing artifact's name."""
 
 
 def to_json(value: Any) -> Any:
@@ -25,10 +28,11 @@ def to_json(value: Any) -> Any:
             return [to_json(item) for item in value]
         case float() if not math.isfinite(value):
             return str(value)
+        case dict():
+            return {name: to_json(item) for name, item in value.items()}
         case _ if is_dataclass(value):
-            # An optional field is left out when empty, so that adding one changes no existing artifact's name.
-            present = [field for field in fields(value) if field.default is not None or getattr(value, field.name)]
-            return {field.name: to_json(getattr(value, field.name)) for field in present}
+            items = [(field.name, getattr(value, field.name)) for field in fields(value)]
+            return {name: to_json(item) for name, item in items if (name, item) not in _LEFT_OUT}
         case _:
             return value
 
@@ -53,6 +57,8 @@ def from_json(data: dict[str, Any]) -> Manifest:
         prepare_sizes=_items(data, "prepare_sizes", str),
         faults=tuple(map(_fault, _items(data, "faults", dict))),
         launcher=None if data.get("launcher") is None else _field(data, "launcher", str),
+        size_ranges=_size_ranges(_field(data, "size_ranges", dict)) if "size_ranges" in data else {},
+        numerics=_field(data, "numerics", str) if "numerics" in data else DEFAULT_NUMERICS,
     )
     check(manifest)
     return manifest
@@ -68,6 +74,9 @@ def check(manifest: Manifest) -> None:
     for size in manifest.free_sizes:
         if not all(0 <= source.axis < ranks.get(source.input, 0) for source in size.sources):
             raise ValueError(f"the size {size.name!r} is read from an axis that no input has")
+    for name, (low, high) in manifest.size_ranges.items():
+        if not 0 <= low <= high or all(size.name != name for size in manifest.free_sizes):
+            raise ValueError(f"the range of {name!r} is empty, or belongs to no free size")
 
 
 def _field(data: dict[str, Any], name: str, kind: type[T]) -> T:
@@ -110,6 +119,11 @@ def _free_size(data: dict[str, Any]) -> FreeSize:
         for source in _items(data, "sources", dict)
     )
     return FreeSize(_field(data, "name", str), sources)
+
+
+def _size_ranges(data: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    pairs = {name: _items(data, name, int) for name in data}
+    return {name: (low, high) for name, (low, high) in pairs.items()}
 
 
 def _fault(data: dict[str, Any]) -> Fault:

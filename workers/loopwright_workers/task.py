@@ -10,6 +10,7 @@ from loopwright_compiler.language import parse_operator
 from loopwright_runtime.cuda.target import AnyTarget, GpuTarget
 from loopwright_runtime.errors import TuningError
 from loopwright_runtime.numerics import DEFAULT_NUMERICS
+from loopwright_runtime.sizes import Size
 from loopwright_workers.memory import usable_memory
 
 _TENSOR_COPIES: Final = 8
@@ -20,16 +21,16 @@ _SLOWEST_WORK_PER_SECOND: Final = 2e8
 
 @dataclass(frozen=True)
 class Task:
-    """An operator at fixed sizes, for one target. It crosses to other processes as text."""
+    """An operator with a value or a range for each size, for one target. It crosses to other processes as text."""
 
     source: str
-    sizes: Mapping[str, int]
+    sizes: Mapping[str, Size]
     constant: Iterable[str]
     target: AnyTarget
     numerics: str = DEFAULT_NUMERICS
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Task, (self.source, self.problem.sizes, self.problem.constant, self.target, self.numerics)
+        return Task, (self.source, self.problem.given_sizes, self.problem.constant, self.target, self.numerics)
 
     @cached_property
     def problem(self) -> Problem:

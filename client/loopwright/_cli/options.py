@@ -7,6 +7,8 @@ from typing import TypeVar
 from loopwright._budget import budget_seconds
 from loopwright._cli.failures import UsageError
 from loopwright_runtime.names import as_identifier
+from loopwright_runtime.numerics import known_numerics
+from loopwright_runtime.sizes import Size, read_size
 
 T = TypeVar("T")
 
@@ -23,8 +25,16 @@ def names(texts: Iterable[str]) -> list[str]:
     return [item.strip() for text in texts for item in text.split(",") if item.strip()]
 
 
-def sizes(texts: Iterable[str]) -> dict[str, int]:
-    return _assignments(texts, int, "size", "NAME=N with a whole number, such as --size M=128")
+def sizes(texts: Iterable[str]) -> dict[str, Size]:
+    form = "NAME=N with a whole number, such as --size M=128, or NAME=LO..HI, such as --size M=1..512"
+    return _assignments(texts, _size, "size", form)
+
+
+def numerics(text: str) -> str:
+    try:
+        return known_numerics(text)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def ranges(texts: Iterable[str]) -> dict[str, tuple[float, float]]:
@@ -44,6 +54,11 @@ def _assignments(texts: Iterable[str], convert: Callable[[str], T], kind: str, f
         if values.setdefault(as_identifier(name), value) != value:
             raise UsageError(f"the {kind} of {name} is given twice, with different values")
     return values
+
+
+def _size(text: str) -> Size:
+    """A number that is no size is left to the compiler, which can point at where the operator declares it."""
+    return read_size(text) if ".." in text else int(text)
 
 
 def _bounds(text: str) -> tuple[float, float]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loopwright._building import pose
-from loopwright._cli import files, options
+from loopwright._cli import files, options, summary
 from loopwright._cli.failures import DEFAULT_SCHEDULE, location, printable
 from loopwright._targets import Destination
 from loopwright_compiler import Problem
@@ -35,8 +35,9 @@ class Subject:
         return {
             "name": operator.name,
             "operator": operator.id,
-            "sizes": self.problem.sizes,
+            "sizes": summary.sizes(self.problem),
             "constant": self.problem.constant,
+            "numerics": self.problem.numerics,
             "target": machine.name,
             "warnings": warnings,
         }
@@ -48,10 +49,11 @@ def read(
     size: list[str] | None,
     constant: list[str] | None,
     target: str,
+    numerics: str,
     threads: int | None = None,
 ) -> Subject:
     sizes, constants = options.sizes(size or ()), options.names(constant or ())
-    problem = pose(files.read_text(operator, OperatorError), sizes, constants)
+    problem = pose(files.read_text(operator, OperatorError), sizes, constants, options.numerics(numerics))
     text = files.read_text(schedule, ScheduleError) if schedule else None
     return Subject(operator, schedule, problem, text, Destination.named(target, threads))
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Final
 
 from loopwright._cli.failures import printable
 from loopwright_runtime.cuda.target import AnyTarget, GpuTarget
+from loopwright_runtime.sizes import size_to_json
 from loopwright_workers.outcomes import REQUIRED_GAIN
 
 if TYPE_CHECKING:
@@ -31,9 +32,13 @@ def shows_plain_loops(target: AnyTarget) -> bool:
 
 
 def title(problem: Problem, target: AnyTarget) -> str:
-    sizes = "".join(f" {name}={value}" for name, value in problem.sizes.items())
+    given = "".join(f" {name}={value}" for name, value in problem.given_sizes.items())
     machine = target.chip if isinstance(target, GpuTarget) else count(target.threads, "thread")
-    return printable(f"{problem.operator.name}{sizes} on {target.isa.name}, {machine}")
+    return printable(f"{problem.operator.name}{given} on {target.isa.name}, {machine}")
+
+
+def sizes(problem: Problem) -> dict[str, object]:
+    return {name: size_to_json(size) for name, size in problem.given_sizes.items()}
 
 
 def text(problem: Problem, target: AnyTarget, result: TuningResult, out: Path) -> str:
@@ -68,8 +73,9 @@ def document(problem: Problem, target: AnyTarget, result: TuningResult, out: Pat
     return {
         "name": problem.operator.name,
         "operator": problem.operator.id,
-        "sizes": dict(problem.sizes),
+        "sizes": sizes(problem),
         "constant": list(problem.constant),
+        "numerics": problem.numerics,
         "target": target.isa.name,
         "chip": target.chip,
         "threads": target.threads,

@@ -15,6 +15,7 @@ from loopwright._cli.progress import progress_display
 from loopwright._targets import target_to_tune
 from loopwright_compiler import Problem
 from loopwright_runtime.errors import OperatorError, TuningError
+from loopwright_runtime.sizes import Size
 from loopwright_tuner.settings import SamplerName, Settings
 from loopwright_workers.checking import Hints, load_samples, validate_hints
 
@@ -22,12 +23,13 @@ from loopwright_workers.checking import Hints, load_samples, validate_hints
 @dataclass(frozen=True, slots=True)
 class Request:
     file: Path
-    sizes: dict[str, int]
+    sizes: dict[str, Size]
     target: str
     threads: int | None
     device: int | None
     budget_seconds: float
     constant: list[str]
+    numerics: str
     ranges: dict[str, tuple[float, float]]
     inputs: Path | None
     out: Path
@@ -36,7 +38,7 @@ class Request:
 
 def run(request: Request, *, as_json: bool) -> None:
     source = files.read_text(request.file, OperatorError)
-    problem = pose(source, request.sizes, request.constant)
+    problem = pose(source, request.sizes, request.constant, request.numerics)
     problem.require_all_sizes()
     target = target_to_tune(request.target, request.threads, request.device)
     hints = _read_hints(request, problem)
@@ -49,11 +51,12 @@ def run(request: Request, *, as_json: bool) -> None:
     with progress_display(summary.title(problem, target)) as show:
         result = tune_here(
             source,
-            sizes=problem.sizes,
+            sizes=problem.given_sizes,
             target=target,
             budget_seconds=request.budget_seconds,
             database_url=None,
             constant=problem.constant,
+            numerics=problem.numerics,
             ranges=hints.ranges,
             inputs=hints.samples,
             settings=request.settings,
@@ -84,7 +87,7 @@ def _as_ctrl_c(_: int, frame: FrameType | None) -> None:
 def _read_hints(request: Request, problem: Problem) -> Hints:
     try:
         hints = Hints(request.ranges, load_samples(request.inputs.read_bytes()) if request.inputs else {})
-        validate_hints(problem.operator, problem.sizes, hints)
+        validate_hints(problem.operator, problem.largest.sizes, hints)
     except OSError as error:
         raise UsageError(f"cannot read {request.inputs}: {error.strerror}") from None
     except TuningError as error:

@@ -1,6 +1,7 @@
 """Puts an operator's pipeline together for some sizes, refusing sizes that it cannot serve."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from math import sqrt
 from typing import Final
 
 from loopwright_compiler.ir import build
@@ -18,19 +19,33 @@ from loopwright_compiler.pipeline.translate import Translator
 from loopwright_runtime.errors import OperatorError
 from loopwright_runtime.manifest import Fault
 from loopwright_runtime.program import fault_error
+from loopwright_runtime.sizes import Size, SizeRange, ends
 
 MOST_ELEMENTS: Final = 1 << 48
 """The largest tensor, stage or loop. Offsets in bytes, and sums of a great many of them, then fit in 64 bits."""
 
 
-def assemble(operator: tree.Operator, sizes: Mapping[str, int], constant: Iterable[str]) -> Pipeline:
-    translator = Translator(operator, sizes)
+def assemble(
+    operator: tree.Operator,
+    sizes: Mapping[str, Size],
+    constant: Iterable[str],
+    has_fixed_numerics: bool = False,
+    *,
+    variant_of: Sequence[Fault] | None = None,
+) -> Pipeline:
+    """A variant takes its ranges on trust, and numbers its faults after those of the kernel that it is part of."""
+    ranges = {name: size for name, size in sizes.items() if isinstance(size, SizeRange)}
+    fixed = {name: size for name, size in sizes.items() if isinstance(size, int)}
+    translator = Translator(operator, fixed, has_fixed_numerics)
+    for fault in variant_of or ():
+        translator.fault_number(fault)
     checks = _Checks(translator)
-    checks.sizes(operator)
+    checks.sizes(operator, ranges if variant_of is None else {})
+    limits = [lies_in(translator.sizes[name], span) for name, span in ranges.items()]
     each_has_work = [build.conjuncts(build.all_of([n > 0 for n in result.shape])) for result in translator.results]
     has_work = build.any_of([build.all_of(conditions) for conditions in each_has_work])
     shared = [c for c in each_has_work[0] if c is not FALSE and all(c in others for others in each_has_work)]
-    facts = translator.facts = Facts().assume(*[requirement.condition for requirement in checks.requirements], *shared)
+    facts = translator.facts = Facts().assume(*limits, *[need.condition for need in checks.requirements], *shared)
     stages, obligations = infer_domains(
         _stages(operator, translator), translator.shapes, frozenset(translator.data_bound), facts
     )
@@ -41,8 +56,9 @@ def assemble(operator: tree.Operator, sizes: Mapping[str, int], constant: Iterab
     for obligation in open_obligations:
         if obligation not in guarded:
             checks.bounds(obligation, facts)
+    symbolic = tuple([size for size in translator.sizes.values() if isinstance(size, Var)])
     return Pipeline(
-        sizes=tuple([size for size in translator.sizes.values() if isinstance(size, Var)]),
+        sizes=symbolic,
         scalars=tuple(translator.scalars.values()),
         inputs=translator.inputs,
         results=translator.results,
@@ -54,7 +70,21 @@ def assemble(operator: tree.Operator, sizes: Mapping[str, int], constant: Iterab
         requirements=tuple(checks.requirements),
         faults=tuple(translator.faults),
         next_id=translator.numbering.next_id,
+        has_fixed_numerics=has_fixed_numerics,
+        typical={size: _typical(ranges[size.label]) for size in symbolic if size.label in ranges},
     )
+
+
+def lies_in(value: Expr, size: Size) -> Expr:
+    low, high = ends(size)
+    return (value >= low) & (value <= high)
+
+
+def _typical(span: SizeRange) -> int:
+    """Near the middle, as ratios go, and round, so that no odd tile looks good just because it fits exactly."""
+    middle = min((span.min + span.max + 1) / 2, 1.25 * sqrt(max(span.min, 1) * span.max))
+    grain = 24 if middle >= 48 else 6 if middle >= 5 else 1
+    return min(max(round(middle / grain) * grain, span.min), span.max)
 
 
 def _stages(operator: tree.Operator, translator: Translator) -> list[Stage]:
@@ -103,11 +133,15 @@ class _Checks:
         number = self._translator.fault_number(fault)
         self.requirements.append(Requirement(condition, number, details, buffer))
 
-    def sizes(self, operator: tree.Operator) -> None:
+    def sizes(self, operator: tree.Operator, ranges: Mapping[str, SizeRange]) -> None:
         translator = self._translator
         for parameter in operator.sizes:
-            size = translator.sizes[parameter.size.name]
-            self._require(size >= 0, f"{parameter.size.name} is $0, but a size is at least 0", parameter.position, size)
+            name, at = parameter.size.name, parameter.position
+            size = translator.sizes[name]
+            if span := ranges.get(name):
+                message = f"{name} is $0, but this kernel serves {name} from {span.min} to {span.max}"
+                self._require(lies_in(size, span), f"{message}; use one that is built for a wider range", at, size)
+            self._require(size >= 0, f"{name} is $0, but a size is at least 0", at, size)
         for assertion in operator.assertions:
             condition = translator.of_sizes(assertion.condition)
             shown = sorted(condition.variables, key=lambda size: size.id)[:3]
@@ -176,8 +210,8 @@ class _Checks:
             at = positions.get(stage.name, at)
             if stage.live is FALSE:
                 continue
-            ends = [end for span in stage.domain for end in (span.first, span.last)]
-            self._exact(Magnitudes(stage), [*ends, *stage.expressions], stage.name, at)
+            limits = [end for span in stage.domain for end in (span.first, span.last)]
+            self._exact(Magnitudes(stage), [*limits, *stage.expressions], stage.name, at)
             self._fits([span.extent for span in stage.domain], stage.name, at)
             inner = facts
             for variable, span in zip(stage.axes, stage.domain, strict=True):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Final
 
 from loopwright_compiler.ir.expr import TRUE, Buffer, Expr, Reduction, Var
@@ -112,3 +112,6 @@ class Pipeline:
     requirements: tuple[Requirement, ...]
     faults: tuple[Fault, ...]
     next_id: int
+    has_fixed_numerics: bool = False
+    typical: Mapping[Var, int] = field(default_factory=dict)
+    """For each size that has a range, the value to plan for. Only the choice of a schedule may rest on it."""

@@ -17,6 +17,8 @@ from loopwright_compiler.language import canonical_source
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.cuda.target import AnyTarget
 from loopwright_runtime.errors import Error, ServiceError, TuningError
+from loopwright_runtime.numerics import DEFAULT_NUMERICS
+from loopwright_runtime.sizes import Size, ends
 from loopwright_store import (
     DatabaseError,
     Job,
@@ -90,11 +92,12 @@ class TuningResult:
 def tune_here(
     source: str,
     *,
-    sizes: Mapping[str, int],
+    sizes: Mapping[str, Size],
     target: AnyTarget,
     budget_seconds: float,
     database_url: str | None,
     constant: Iterable[str] = (),
+    numerics: str = DEFAULT_NUMERICS,
     ranges: Mapping[str, tuple[float, float]] | None = None,
     inputs: Mapping[str, NDArray[Any]] | None = None,
     settings: Settings | None = None,
@@ -109,17 +112,18 @@ def tune_here(
     OperatorError, TargetError, TuningError, or ServiceError for the database (by default, the environment's).
     """
     started = time.monotonic()
-    task = Task(source, sizes, constant, target)
+    task = Task(source, sizes, constant, target, numerics)
     problem = task.problem
     hardware = hardware_of(target)
     if not 0 < budget_seconds < math.inf:
         raise TuningError(f"the budget must be a positive number of seconds, not {budget_seconds}")
     hints = Hints(ranges or {}, inputs or {})
-    validate_hints(problem.operator, problem.sizes, hints)
+    validate_hints(problem.operator, problem.largest.sizes, hints)
     task.require_memory()
 
     operator = problem.operator
-    key = Key(operator.id, problem.sizes, hardware.isa, hardware.threads, problem.constant, chip=hardware.chip)
+    sized = {**problem.sizes, **{name: ends(span) for name, span in problem.ranges.items()}}
+    key = Key(operator.id, sized, hardware.isa, hardware.threads, problem.constant, numerics, chip=hardware.chip)
     bounds = {name: (_plain(low), _plain(high)) for name, (low, high) in hints.ranges.items()}
     search = (settings or Settings()).changes
     request = JobRequest(key, source, budget_seconds, ranges=bounds, inputs=_npz(hints.samples), search=search)

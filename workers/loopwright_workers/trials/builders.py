@@ -30,6 +30,7 @@ class _Order:
     schedule: str
     started: float
     limit_seconds: float
+    is_retry: bool
 
 
 class Builders:
@@ -57,12 +58,12 @@ class Builders:
             self._idle.insert(0, _start())
             self._idle[0].send(Compiler, *self._compiler)
 
-    def submit(self, schedule: str, limit_seconds: float) -> None:
+    def submit(self, schedule: str, limit_seconds: float, *, is_retry: bool = False) -> None:
         while self._idle and not self._idle[-1].is_alive:
             self._idle.pop().close()
         self.reserve(self.pending + 1)
         process = self._idle.pop()
-        self._busy[process] = _Order(schedule, self._clock(), limit_seconds)
+        self._busy[process] = _Order(schedule, self._clock(), limit_seconds, is_retry)
         process.send(Compiler.build, schedule)
 
     def collect(self, timeout: float) -> list[Build]:
@@ -79,6 +80,10 @@ class Builders:
                 except ProcessDiedError as error:
                     result = Refused(str(error), internal=True)
                     process.close()
+                    if error.was_killed and not order.is_retry:  # From outside, so not for what it was compiling.
+                        del self._busy[process]
+                        self.submit(order.schedule, order.limit_seconds, is_retry=True)
+                        continue
             elif seconds > order.limit_seconds:
                 result = TimedOut(f"compiling took more than {order.limit_seconds:.3g} s")
                 process.close()

@@ -42,7 +42,7 @@ class Runner:
         else:
             self._replace()
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, retries: int = 2) -> None:
         """Raises TuningError if there can be no test inputs."""
         if self._is_ready:
             return
@@ -52,7 +52,10 @@ class Runner:
         try:
             self._process.receive()
         except ProcessDiedError as error:
-            raise TuningError(f"the process that makes the test inputs failed: {error}") from None
+            if not (error.was_killed and retries):
+                raise TuningError(f"the process that makes the test inputs failed: {error}") from None
+            self._replace()
+            self.wait_until_ready(retries - 1)
         self._is_ready = True
 
     def check(self, artifact: Artifact, limit_seconds: float) -> Passed | Doubted | Failure:
@@ -97,7 +100,7 @@ class Runner:
             self._replace()
             if error.timed_out:
                 return TimedOut(f"a call took more than {self._limit_seconds:.3g} s")
-            return Crashed(str(error))
+            return Crashed(str(error), error.was_killed)
         if isinstance(answer, Trespassed | Faulted):
             self._replace()
             return (Wrong if isinstance(answer, Trespassed) else Crashed)(answer.detail)

@@ -1,12 +1,10 @@
 """One job, from its first kernel to its last race."""
 
-import math
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Final
 
@@ -18,9 +16,11 @@ from loopwright_tuner import default_schedule
 from loopwright_tuner.experience import Experience
 from loopwright_tuner.settings import Settings
 from loopwright_workers.checking import Hints
+from loopwright_workers.outcomes import Refused
 from loopwright_workers.task import Task
 from loopwright_workers.trials.compiling import Compile
 from loopwright_workers.trials.cores import Cores
+from loopwright_workers.trials.locks import lock_folder
 from loopwright_workers.trials.rig import Rig
 from loopwright_workers.trials.runner import PULSE_SECONDS
 from loopwright_workers.tuning.contest import Contest, binary_of
@@ -38,7 +38,6 @@ FIRST_KERNEL_TRIALS: Final = 4
 _GRACE_SECONDS: Final = 1.0
 """A trial that is under way when the budget ends may take this much more."""
 
-_FIRST_TURN_SECONDS: Final = 1.5
 _LEAST_SEARCH_SECONDS: Final = 0.25
 _MOST_BUILDERS: Final = 6
 _FORMER_WINNERS: Final = 6
@@ -58,7 +57,7 @@ class Toolchain:
     compile: Compile = compile_kernel
     default_schedule: Callable[[Problem, AnyTarget], str] = default_schedule
     start_search: StartSearch = start_search
-    lock_folder: Callable[[], str] = tempfile.gettempdir
+    lock_folder: Callable[[], str] = lock_folder
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +65,7 @@ class Plan:
     """The budget counts from `started`, a reading of `time.monotonic`. `seed` is for the test inputs.
 
     The `incumbent` is the winner so far. If it `is_borrowed` from another chip, it is published here once it passes.
-    `experience` is called after the first kernel.
+    `experience` is called after the first kernel. `starts` are schedules to try however small the budget is.
     """
 
     task: Task
@@ -78,6 +77,9 @@ class Plan:
     experience: Callable[[], Experience] = Experience
     time_plain_loops: bool = False
     settings: Settings = field(default_factory=Settings)
+    starts: tuple[str, ...] = ()
+    objection: Callable[[Artifact], str | None] = lambda _: None
+    """Why a kernel may not be served, if so."""
 
 
 class _OutOfTimeError(Exception):
@@ -134,7 +136,8 @@ class _Job:
         self._rig.runner.assign(task, plan.hints, plan.seed, Path(self._toolchain.lock_folder()), self._pulse)
         self._rig.builders.assign(self._toolchain.compile, task)
         self._default = self._toolchain.default_schedule(task.problem, task.target)
-        self._supply.order(self._default)
+        for schedule in (self._default, *plan.starts):
+            self._supply.order(schedule)
         if plan.incumbent is not None:
             admit = self._contest.enter if plan.is_borrowed else self._contest.defend
             admit(plan.incumbent)
@@ -210,6 +213,8 @@ class _Job:
         self._pulse()
 
     def _try(self, built: Built) -> float | None:
+        if isinstance(built.result, Artifact) and (cause := self._plan.objection(built.result)):
+            built = replace(built, result=Refused(cause))
         if not isinstance(built.result, Artifact):
             self._contest.record(Trial(built.schedule, built.knobs, built.result, None, None, built.seconds))
             return None
@@ -233,7 +238,7 @@ class _Job:
         with ExitStack() as pause:
             pause.enter_context(self._rig.builders.paused())
             # The first kernel is urgent, and its time decides nothing.
-            self._cores.take_turn(self._pulse, math.inf if self._contest.winner else _FIRST_TURN_SECONDS)
+            self._cores.take_turn(self._pulse, urgent=self._status.phase == "starting" and self._contest.winner is None)
             if self._plan.task.is_for_gpu:
                 pause.close()
             yield

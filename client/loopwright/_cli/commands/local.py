@@ -19,8 +19,11 @@ from loopwright._cli.commands.flags import (
 )
 from loopwright._cli.failures import reporting_failures
 from loopwright._cli.lists import CommandWithLists
+from loopwright_runtime.numerics import DEFAULT_NUMERICS
 
 app = Typer()
+
+Numerics = Annotated[str, Option(metavar="NAME", help="default, or fixed: every schedule gives the same bits.")]
 
 
 @app.command(cls=CommandWithLists)
@@ -43,6 +46,7 @@ def tune(
     sampler: Annotated[str, Option(metavar="NAME", help="What proposes candidates: guided, tpe or random.")] = "guided",
     seed: Annotated[int | None, Option(metavar="N", help="Fixes the sampler's random draws.")] = None,
     stop_early: Annotated[bool, Option(help="End before the budget once nothing has improved for long.")] = True,
+    numerics: Numerics = DEFAULT_NUMERICS,
     json: Json = False,
 ) -> None:
     """Tune an operator on this machine, with no server.
@@ -50,7 +54,7 @@ def tune(
     The job is recorded in the database, and goes on from what earlier jobs found. Ctrl-C keeps the best so far.
     """
     with reporting_failures(file, as_json=json):
-        from loopwright._cli import options, tuning
+        from loopwright._cli import files, options, tuning
 
         request = tuning.Request(
             file=file,
@@ -60,9 +64,10 @@ def tune(
             device=device,
             budget_seconds=options.budget(budget),
             constant=options.names(constant or ()),
+            numerics=options.numerics(numerics),
             ranges=options.ranges(ranges or ()),
             inputs=inputs,
-            out=out or Path(f"{file.stem}.lwk"),
+            out=out or Path(f"{files.stem(file)}.lwk"),
             settings=tuning.settings(sampler, seed, stop_early),
         )
         tuning.run(request, as_json=json)
@@ -75,13 +80,14 @@ def check(
     constant: Constants = None,
     schedule: Annotated[Path | None, Option(metavar="FILE", help="A schedule to check too.", readable=False)] = None,
     target: AnyTargetName = "cpu",
+    numerics: Numerics = DEFAULT_NUMERICS,
     json: Json = False,
 ) -> None:
     """Check an operator, and list its stages and loops."""
     with reporting_failures(file, schedule, as_json=json):
         from loopwright._cli import checking, subject
 
-        checking.run(subject.read(file, schedule, size, constant, target), as_json=json)
+        checking.run(subject.read(file, schedule, size, constant, target, numerics), as_json=json)
 
 
 @app.command(cls=CommandWithLists)
@@ -96,6 +102,7 @@ def lower(
     llvm: Annotated[bool, Option("--llvm", help="Print the LLVM IR.")] = False,
     asm: Annotated[bool, Option("--asm", help="Print the assembly.")] = False,
     ptx: Annotated[bool, Option("--ptx", help="Print the PTX of a GPU target.")] = False,
+    numerics: Numerics = DEFAULT_NUMERICS,
     json: Json = False,
 ) -> None:
     """Print the loop nest that a schedule gives."""
@@ -103,7 +110,7 @@ def lower(
         from loopwright._cli import compiling, subject
 
         form = compiling.form(final=final, llvm=llvm, asm=asm, ptx=ptx)
-        compiling.lower(subject.read(file, schedule, size, constant, target, threads), form, as_json=json)
+        compiling.lower(subject.read(file, schedule, size, constant, target, numerics, threads), form, as_json=json)
 
 
 @app.command(cls=CommandWithLists)
@@ -115,6 +122,7 @@ def build(
     target: TargetName = "cpu",
     threads: Threads = None,
     out: KernelFile = None,
+    numerics: Numerics = DEFAULT_NUMERICS,
     json: Json = False,
 ) -> None:
     """Compile an operator with one schedule, and save the kernel.
@@ -122,7 +130,7 @@ def build(
     Sizes that are left out are settled at each call.
     """
     with reporting_failures(file, schedule, as_json=json):
-        from loopwright._cli import compiling, subject
+        from loopwright._cli import compiling, files, subject
 
-        wanted = subject.read(file, schedule, size, constant, target, threads)
-        compiling.build(wanted, out or Path(f"{file.stem}.lwk"), as_json=json)
+        wanted = subject.read(file, schedule, size, constant, target, numerics, threads)
+        compiling.build(wanted, out or Path(f"{files.stem(file)}.lwk"), as_json=json)

@@ -1,6 +1,5 @@
 """One GPU, which this process shares with other jobs' trial processes."""
 
-import fcntl
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,11 +12,11 @@ from pycuda import driver as cuda
 
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.errors import DeviceError
+from loopwright_workers.trials.cores import GpuTurns
 from loopwright_workers.trials.device import Call, DeviceRefusedError, Layout
 from loopwright_workers.trials.gpu.buffers import Buffer, InputBuffer
 from loopwright_workers.trials.gpu.calls import GpuCall, StreamTimer
 from loopwright_workers.trials.guarded import Placement
-from loopwright_workers.trials.locks import open_lock_file
 
 
 class Gpu:
@@ -40,7 +39,7 @@ class Gpu:
             cuda.init()
             device = cuda.Device(number)
             # Numbers differ between processes, by CUDA_VISIBLE_DEVICES.
-            self._lock = open_lock_file(lock_folder / f"loopwright-gpu-{device.pci_bus_id()}.lock")
+            self._turns = GpuTurns(lock_folder, device.pci_bus_id())
             self._context = device.retain_primary_context()
             self._context.push()
             self._timer = StreamTimer()
@@ -50,13 +49,11 @@ class Gpu:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """A turn is one request to this process, so a job that is suspended or killed keeps nobody waiting."""
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
-        try:
-            yield
-        except (cuda.Error, DeviceError) as error:
-            raise (DeviceRefusedError if self._still_works() else DeviceError)(str(error)) from None
-        finally:
-            fcntl.flock(self._lock, fcntl.LOCK_UN)
+        with self._turns.turn():
+            try:
+                yield
+            except (cuda.Error, DeviceError) as error:
+                raise (DeviceRefusedError if self._still_works() else DeviceError)(str(error)) from None
 
     def input(self, array: NDArray[Any], placement: Placement) -> InputBuffer:
         return InputBuffer(array, placement, self._timer.stream)
