@@ -14,9 +14,19 @@ A worker's round:
 To tune in the caller's own process: `store.operators.add`, then `store.queue.submit_and_claim`.
 """
 
-from loopwright_store.errors import DatabaseError, JobCancelledError, LeaseLostError, StoreError, UnknownSchemaError
-from loopwright_store.key import DEFAULT_NUMERICS, Hardware, Key
+from loopwright_store.errors import (
+    DatabaseError,
+    DatabaseUnavailableError,
+    IdempotencyError,
+    JobCancelledError,
+    LeaseLostError,
+    QueueFullError,
+    StoreError,
+    UnknownSchemaError,
+)
+from loopwright_store.key import DEFAULT_NUMERICS, Hardware, Key, KeySize
 from loopwright_store.location import home
+from loopwright_store.misses import EarlierMiss
 from loopwright_store.queue import LEASE_SECONDS, LOST_LEASE_LIMIT
 from loopwright_store.records import (
     Best,
@@ -33,8 +43,11 @@ from loopwright_store.records import (
     Trial,
     TrialResult,
     Winner,
+    WinnerState,
     Worker,
 )
+from loopwright_store.revocations import Revocation, RevokedError
+from loopwright_store.schema import Migration, migrate
 from loopwright_store.store import Store
 
 __all__ = [
@@ -44,25 +57,35 @@ __all__ = [
     "Best",
     "Challenger",
     "DatabaseError",
+    "DatabaseUnavailableError",
+    "EarlierMiss",
     "Ending",
     "Hardware",
+    "IdempotencyError",
     "Job",
     "JobCancelledError",
     "JobRequest",
     "JobState",
     "Key",
+    "KeySize",
     "Lease",
     "LeaseLostError",
+    "Migration",
     "Operator",
     "Outcome",
     "Page",
     "Precedent",
+    "QueueFullError",
+    "Revocation",
+    "RevokedError",
     "Store",
     "StoreError",
     "Trial",
     "TrialResult",
     "UnknownSchemaError",
     "Winner",
+    "WinnerState",
     "Worker",
     "home",
+    "migrate",
 ]

@@ -5,15 +5,15 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, and_, func, select
 from sqlalchemy.orm import Session
 
-from loopwright_store import keys
+from loopwright_store import idempotency, keys, turns
 from loopwright_store.database import Database, now
-from loopwright_store.errors import StoreError
+from loopwright_store.errors import QueueFullError, StoreError
 from loopwright_store.key import Hardware, Key, digest
 from loopwright_store.models.base import moment
-from loopwright_store.models.jobs import IS_LIVE, TURN, JobRow, SampleRow
+from loopwright_store.models.jobs import IS_LIVE, PRIORITY_LIMIT, TURN, JobRow, SampleRow
 from loopwright_store.models.kernels import KeyRow, OperatorRow, WinnerRow
 from loopwright_store.records import LIVE_STATES, Best, Job, JobRequest, JobState, Page
 
@@ -22,18 +22,30 @@ from loopwright_store.records import LIVE_STATES, Best, Job, JobRequest, JobStat
 class Jobs:
     _database: Database
 
-    def submit(self, request: JobRequest) -> Job:
+    def submit(self, request: JobRequest, *, idempotency_key: str | None = None, most_queued: int | None = None) -> Job:
         """Queue a job for an operator that has been added.
 
-        A live job with the same key, ranges, inputs and search is shared instead, at the larger budget and priority.
+        A live job with the same key, ranges, inputs, search and starts is shared instead, at the larger budget and
+        priority. A key that the owner has used gives the job that it gave then, or raises `IdempotencyError`. If a new
+        job is needed and the owner has `most_queued` waiting, it raises `QueueFullError`.
         """
+        sample = _sample_digest(request)
         with self._database.write() as session:
-            return job_record(submit(session, request))
+            if idempotency_key is None:
+                return job_record(submit(session, request, most_queued))
+            row = idempotency.recall(session, idempotency_key, request, sample)
+            if row is None:
+                row = submit(session, request, most_queued)
+                idempotency.remember(session, idempotency_key, request, sample, row)
+            return job_record(row)
 
-    def ensure(self, request: JobRequest, retry_seconds: float) -> Job:
+    def ensure(self, request: JobRequest, retry_seconds: float, *, most_queued: int | None = None) -> Job:
         """The job to wait for after a miss. One is queued only if no other is worth waiting for or has just failed."""
+        with self._database.read() as session:  # Most of a storm of misses never waits for the writers' lock.
+            if row := _answering_job(session, request, retry_seconds):
+                return job_record(row)
         with self._database.write() as session:
-            return job_record(_answering_job(session, request, retry_seconds) or submit(session, request))
+            return job_record(_answering_job(session, request, retry_seconds) or submit(session, request, most_queued))
 
     def get(self, job_id: str) -> Job | None:
         with self._database.read() as session:
@@ -65,8 +77,7 @@ class Jobs:
         with self._database.write() as session:
             row = lock(session, job_id)
             if row is not None and row.state in LIVE_STATES:
-                row.state = "cancelled"
-                row.finished_at = now(session)
+                turns.move(session, row, "cancelled")
             return None if row is None else job_record(row)
 
 
@@ -74,20 +85,28 @@ def lock(session: Session, job_id: str) -> JobRow | None:
     return session.scalar(select(JobRow).where(JobRow.id == job_id).with_for_update(of=JobRow))
 
 
-def submit(session: Session, request: JobRequest) -> JobRow:
+def submit(session: Session, request: JobRequest, most_queued: int | None = None) -> JobRow:
     key = request.key
     sample = _sample_digest(request)
-    request_digest = _request_digest(key, request.ranges, sample, request.search)
+    request_digest = _request_digest(key, request.ranges, sample, request.search, request.starts)
+    priority = max(-PRIORITY_LIMIT, min(request.priority, PRIORITY_LIMIT))
+    weights = {name: sorted(pairs.items()) for name, pairs in request.weights.items()}
     if row := _live_job(session, request_digest):
         row.budget_seconds = max(row.budget_seconds, request.budget_seconds)
-        row.priority = max(row.priority, request.priority)
+        row.weights = {**row.weights, **weights}
+        if priority > row.priority:
+            row.priority = priority
+            turns.move(session, row, row.state)
         return row
+    if most_queued is not None and _count_queued(session, request.owner) >= most_queued:
+        raise QueueFullError(f"the limit of {most_queued} queued jobs is reached; wait for some, or cancel them")
     operator = session.get(OperatorRow, key.operator)
     if operator is None:
         raise StoreError(f"operator {key.operator} is unknown; add it before its jobs")
     if sample is not None and session.get(SampleRow, sample) is None:
         session.add(SampleRow(sha256=sample, data=request.inputs))
         session.flush()
+    time = now(session)
     row = JobRow(
         id=secrets.token_hex(8),
         request=request_digest,
@@ -96,34 +115,45 @@ def submit(session: Session, request: JobRequest) -> JobRow:
         chip=key.chip,
         queue=key.isa if key.is_settled else None,
         state="queued",
-        priority=request.priority,
+        priority=priority,
         budget_seconds=request.budget_seconds,
-        created_at=now(session),
+        created_at=time,
+        queued_at=time,
         ranges=dict(request.ranges),
         sample=sample,
         name=request.name or operator.name,
         source=request.source,
         search=dict(request.search),
+        weights=weights,
+        owner=request.owner,
+        starts=list(request.starts),
+        failures={},
+        urgent=True,
     )
     session.add(row)
     session.flush()
+    turns.move(session, row, "queued")
     return row
+
+
+def is_open_for(hardware: Hardware) -> ColumnElement[bool]:
+    """A condition on jobs joined with their keys: they wait for hardware, and this fits."""
+    fits = and_(KeyRow.isa.in_((hardware.isa, hardware.family)), KeyRow.threads <= hardware.threads)
+    return and_(JobRow.state == "queued", JobRow.queue.is_(None), fits)
 
 
 def settle(session: Session, hardware: Hardware) -> None:
     """Give this hardware to every job whose key is open and fits it."""
-    waiting = select(JobRow).where(JobRow.state == "queued", JobRow.queue.is_(None)).order_by(*TURN)
+    waiting = select(JobRow).join(KeyRow).where(is_open_for(hardware)).order_by(*TURN)
     for row in session.scalars(waiting.with_for_update(of=JobRow)).all():
-        key = row.key.value(row.chip)
-        if not key.fits(hardware):
-            continue
-        key = key.settled_by(hardware)
+        key = row.key.value(row.chip).settled_by(hardware)
         row.key = keys.intern(session, key)
         row.queue = key.isa
         # The job may now equal another. Both ids have been handed out, so both run, and the other takes the sharers.
-        request_digest = _request_digest(key, row.ranges, row.sample, row.search)
+        request_digest = _request_digest(key, row.ranges, row.sample, row.search, row.starts)
         if _live_job(session, request_digest) is None:
             row.request = request_digest
+        turns.move(session, row, "queued")
 
 
 def job_record(row: JobRow) -> Job:
@@ -142,9 +172,13 @@ def job_record(row: JobRow) -> Job:
         ranges={name: (low, high) for name, (low, high) in row.ranges.items()},
         has_inputs=row.sample is not None,
         search=row.search,
+        weights={name: dict(pairs) for name, pairs in row.weights.items()},
+        owner=row.owner,
+        starts=tuple(row.starts),
         attempt=row.attempt,
         worker=row.worker_id,
         trials=row.trials,
+        failures=row.failures,
         best=best,
         plain_seconds=row.plain_seconds,
         default_seconds=row.default_seconds,
@@ -178,12 +212,21 @@ def _live_job(session: Session, request_digest: str) -> JobRow | None:
     return session.scalar(select(JobRow).where(JobRow.request == request_digest, IS_LIVE).with_for_update(of=JobRow))
 
 
+def _count_queued(session: Session, owner: str | None) -> int:
+    return session.scalars(select(func.count()).where(JobRow.owner == owner, JobRow.state == "queued")).one()
+
+
 def _sample_digest(request: JobRequest) -> str | None:
     return None if request.inputs is None else hashlib.sha256(request.inputs).hexdigest()
 
 
 def _request_digest(
-    key: Key, ranges: Mapping[str, Sequence[float]], sample: str | None, search: Mapping[str, object]
+    key: Key,
+    ranges: Mapping[str, Sequence[float]],
+    sample: str | None,
+    search: Mapping[str, object],
+    starts: Sequence[str] = (),
 ) -> str:
     bounds = {name: [float(bound) for bound in pair] for name, pair in ranges.items()}
-    return digest(key.problem, key.isa, key.threads, bounds, sample, *([search] if search else []))
+    # Parts that are left out when empty keep the digests of earlier releases valid.
+    return digest(key.problem, key.isa, key.threads, bounds, sample, *filter(None, (search, list(starts))))

@@ -2,12 +2,15 @@
 
 import os
 from pathlib import Path
+from typing import Final
 
 import platformdirs
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from loopwright_store.errors import DatabaseError
+
+_EXAMPLES: Final = "give one like postgresql://USER:PASSWORD@HOST/NAME or sqlite:////var/lib/loopwright/loopwright.db"
 
 
 def home() -> Path:
@@ -17,19 +20,23 @@ def home() -> Path:
 
 def locate(database: str | Path | None) -> URL:
     """The URL of a database given by URL, by the path of an SQLite file, or by the environment."""
-    database = database or os.environ.get("LOOPWRIGHT_DATABASE_URL") or home() / "loopwright.db"
+    database = database or os.environ.get("LOOPWRIGHT_DATABASE_URL", "").strip() or home() / "loopwright.db"
     if isinstance(database, Path):
         return URL.create("sqlite", database=str(database.absolute()))
-    example = "give the URL of an SQLite file, such as sqlite:////var/lib/loopwright/loopwright.db"
+    # No message repeats the text, since it may hold a password.
     try:
-        url = make_url(database)
+        url = make_url(database.strip())
     except (ArgumentError, ValueError):
-        # The text is not repeated, since it may hold a password.
-        raise DatabaseError(f"the database URL is malformed; {example}") from None
+        raise DatabaseError(f"the database URL is malformed; {_EXAMPLES}") from None
+    if url.drivername in ("postgresql", "postgres", "postgresql+psycopg", "postgresql+psycopg2"):
+        # The rest of such a password would be taken for the host, and be shown in errors.
+        if url.password is not None and database.split(":", 2)[2].count("@") > 1:
+            raise DatabaseError("the database URL has more than one @ after the user's name; write the others as %40")
+        return url.set(drivername="postgresql+psycopg")
     if url.drivername not in ("sqlite", "sqlite+pysqlite"):
-        raise DatabaseError(f"{url.drivername} databases are not supported; {example}")
+        raise DatabaseError(f"{url.drivername} databases are not supported; {_EXAMPLES}")
     if not url.database or url.database == ":memory:":
-        raise DatabaseError(f"a database in memory cannot be shared with workers; {example}")
+        raise DatabaseError(f"a database in memory cannot be shared with workers; {_EXAMPLES}")
     if url.host or url.username or url.port or url.query:
-        raise DatabaseError(f"an SQLite URL takes a path, with no host and no options; {example}")
+        raise DatabaseError(f"an SQLite URL takes a path, with no host and no options; {_EXAMPLES}")
     return url.set(database=str(Path(url.database).expanduser().absolute()))

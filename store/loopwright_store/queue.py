@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from typing import Final
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, and_, or_, select
 from sqlalchemy.orm import Session
 
-from loopwright_store import jobs, leases, winners, workers
-from loopwright_store.database import Database, now
+from loopwright_store import jobs, leases, turns, winners, workers
+from loopwright_store.database import Database, database_of, now
+from loopwright_store.delivery import next_in_turn
 from loopwright_store.jobs import job_record
 from loopwright_store.key import Hardware
 from loopwright_store.models.base import storable
-from loopwright_store.models.jobs import TURN, JobRow
+from loopwright_store.models.jobs import JobRow, WorkerRow
 from loopwright_store.models.kernels import KeyRow
 from loopwright_store.records import Ending, Job, JobRequest, Lease
 
@@ -20,6 +21,9 @@ LEASE_SECONDS: Final = 10.0
 
 LOST_LEASE_LIMIT: Final = 3
 """A job that has lost this many workers fails. Handing it back does not count."""
+
+PATIENCE_SECONDS: Final = 1.0
+"""Nobody gives way to a job that has waited less than this: an idle worker may be about to take it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,9 +38,49 @@ class Queue:
         job_id: str | None = None,
         lease_seconds: float = LEASE_SECONDS,
     ) -> Lease | None:
-        """Take the next job that fits the hardware, by priority and then age; or, with `job_id`, that job only."""
+        """Take the next job that fits the hardware; or, with `job_id`, that job only.
+
+        Jobs that await their first kernel come first, then those of higher priority, then the longest queued.
+        """
+        with self._database.read() as session:  # Idle workers ask often, and should hold up nobody.
+            if not _needs_tidying(session, hardware) and session.scalar(next_in_turn(hardware)) is None:
+                return None
         with self._database.write() as session:
+            _tidy(session, hardware)
             return _claim(session, hardware, worker, job_id, lease_seconds)
+
+    def give_way(
+        self,
+        lease: Lease,
+        hardware: Hardware,
+        *,
+        to_equals: bool = False,
+        refund_seconds: float = 0.0,
+        patience_seconds: float = PATIENCE_SECONDS,
+    ) -> Lease | None:
+        """If a queued job should run before this one, `release` this one, and give a lease on the other.
+
+        That is one which awaits its first kernel, or has a higher priority, or with `to_equals` the same. It is all one
+        step, so only one of many busy workers gives way. An answer of None says nothing about the lease.
+        """
+
+        def is_outranked(session: Session) -> bool:
+            overdue = next_in_turn(hardware).where(JobRow.queued_at <= now(session) - patience_seconds)
+            if (other := session.scalar(overdue)) is None:
+                return False
+            priority = session.scalars(select(JobRow.priority).filter_by(id=lease.job.id)).one()
+            return other.urgent or other.priority > priority or (to_equals and other.priority == priority)
+
+        with self._database.read() as session:
+            if not (is_outranked(session) or _needs_tidying(session, hardware)):
+                return None
+        with self._database.write() as session:
+            row = leases.renew(session, lease)
+            _tidy(session, hardware)
+            successor = _claim(session, hardware, row.worker_id, None, lease.seconds) if is_outranked(session) else None
+            if successor is not None:
+                _hand_back(session, row, refund_seconds)
+            return successor
 
     def submit_and_claim(
         self, request: JobRequest, hardware: Hardware, *, lease_seconds: float = LEASE_SECONDS
@@ -46,13 +90,15 @@ class Queue:
         There is no lease if an equal job is running elsewhere: follow that one, and keep trying `claim` with its id.
         """
         with self._database.write() as session:
+            _tidy(session, hardware)  # First, so that this does not share a job which is about to fail.
             row = jobs.submit(session, request)
+            jobs.settle(session, hardware)
             lease = _claim(session, hardware, None, row.id, lease_seconds)
             return job_record(row), lease
 
     def heartbeat(self, lease: Lease) -> Job:
         """The job as it is now: it may have been cancelled, or given a larger budget. Keeps its worker alive too."""
-        with self._database.write() as session:
+        with self._database.write_locked_rows() as session:
             row = leases.renew(session, lease, allow_cancelled=True)
             if row.worker_id is not None:
                 workers.touch(session, row.worker_id)
@@ -68,7 +114,7 @@ class Queue:
         ending: Ending | None = None,
     ) -> None:
         """Record the time of plain loops or the default, a fresh time for the job's best, or why its search ended."""
-        with self._database.write() as session:
+        with self._database.write_locked_rows() as session:
             row = leases.renew(session, lease)
             if plain_seconds is not None:
                 row.plain_seconds = plain_seconds
@@ -84,59 +130,85 @@ class Queue:
         with self._database.write() as session:
             row = leases.renew(session, lease, allow_cancelled=True)
             if row.state == "running":
-                row.state = "succeeded" if error is None else "failed"
+                turns.move(session, row, "succeeded" if error is None else "failed")
                 row.error = storable(error)
-                row.finished_at = row.renewed_at
                 if error is None and (winner := winners.present(session, row)):
                     winners.adopt(row, winner)
             return job_record(row)
 
-    def release(self, lease: Lease) -> Job:
-        """Hand the job back, to go on later with the budget that is left. A cancelled job stays cancelled."""
+    def release(self, lease: Lease, *, refund_seconds: float = 0.0) -> Job:
+        """Hand the job back, to go on later with the budget that is left. A cancelled job stays cancelled.
+
+        `refund_seconds` is time that it spent on work which the next attempt must do again.
+        """
         with self._database.write() as session:
             row = leases.renew(session, lease, allow_cancelled=True)
             if row.state == "running":
-                row.state = "queued"
-                row.worker_id = None
+                _hand_back(session, row, refund_seconds)
             return job_record(row)
 
 
 def _claim(
     session: Session, hardware: Hardware, worker: str | None, job_id: str | None, seconds: float
 ) -> Lease | None:
-    time = now(session)
-    _take_back_expired(session, time)
-    jobs.settle(session, hardware)
-    query = select(JobRow).where(JobRow.state == "queued", JobRow.queue == hardware.isa)
     if job_id is None:
-        query = query.join(KeyRow).where(KeyRow.threads <= hardware.threads)
+        row = database_of(session).delivery.fetch(session, hardware)
     else:
-        query = query.where(JobRow.id == job_id)
-    query = query.order_by(*TURN).limit(1)
-    row = session.scalar(query.with_for_update(of=JobRow, skip_locked=True))
+        named = select(JobRow).filter_by(id=job_id, state="queued", queue=hardware.isa)
+        row = session.scalar(named.with_for_update(of=JobRow))
     if row is None:
         return None
-    row.state = "running"
+    time = now(session)
     row.attempt += 1
     row.ending = None
+    row.loss = None
     row.worker_id = worker
     row.chip = hardware.chip
     row.started_at = row.started_at or time
     row.renewed_at = time
     row.expires_at = time + seconds
+    turns.move(session, row, "running")
     if winner := winners.present(session, row):
         winners.adopt(row, winner)
     return Lease(job_record(row), seconds)
 
 
-def _take_back_expired(session: Session, time: float) -> None:
-    expired = select(JobRow).where(JobRow.state == "running", JobRow.expires_at <= time)
-    for row in session.scalars(expired.with_for_update(of=JobRow, skip_locked=True)).all():
+def _hand_back(session: Session, row: JobRow, refund_seconds: float) -> None:
+    row.spent_seconds = max(row.spent_seconds - refund_seconds, 0.0)
+    turns.move(session, row, "queued")
+
+
+def _has_expired(session: Session) -> ColumnElement[bool]:
+    time = now(session)
+    # Nobody could renew while the server was down, so each lease runs anew from when it came up.
+    afresh = database_of(session).started_at + (JobRow.expires_at - JobRow.renewed_at)
+    return and_(JobRow.state == "running", JobRow.expires_at <= time, afresh <= time)
+
+
+def _needs_tidying(session: Session, hardware: Hardware) -> bool:
+    expired = select(JobRow.id).where(_has_expired(session))
+    unsettled = select(JobRow.id).join(KeyRow).where(jobs.is_open_for(hardware))
+    return bool(session.scalar(select(or_(expired.exists(), unsettled.exists()))))
+
+
+def _tidy(session: Session, hardware: Hardware) -> None:
+    """Take back the jobs whose leases have run out, and settle those that waited for this hardware."""
+    # A row that is locked is being renewed.
+    expired = select(JobRow).where(_has_expired(session)).with_for_update(of=JobRow, skip_locked=True)
+    for row in session.scalars(expired).all():
         row.lost_leases += 1
-        row.worker_id = None
         if row.lost_leases < LOST_LEASE_LIMIT:
-            row.state = "queued"
+            turns.move(session, row, "queued")
         else:
-            row.state = "failed"
-            row.error = f"{row.lost_leases} workers died or stopped answering while they ran this job"
-            row.finished_at = time
+            last = _last_loss(session, row)
+            row.error = f"{row.lost_leases} workers died or stopped answering while they ran this job; {last}"
+            row.worker_id = None
+            turns.move(session, row, "failed")
+    jobs.settle(session, hardware)
+
+
+def _last_loss(session: Session, row: JobRow) -> str:
+    if row.loss is not None:
+        return f"the last {row.loss}"
+    worker = session.scalar(select(WorkerRow).filter_by(id=row.worker_id))
+    return "the last fell silent" if worker is None else f"the last, {worker.id} on {worker.host}, fell silent"

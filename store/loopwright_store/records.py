@@ -10,10 +10,18 @@ from loopwright_store.key import Hardware, Key
 JobState: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Outcome: TypeAlias = Literal["measured", "wrong", "crashed", "timed_out", "refused"]
 Ending: TypeAlias = Literal["budget", "converged", "exhausted"]
+WinnerState: TypeAlias = Literal["present", "replaced", "revoked"]
 
 LIVE_STATES: Final = ("queued", "running")
 
+FIRST_TRIALS: Final = 4
+"""How many trials a job may make ahead of its priority, in search of a first kernel."""
+
 Item = TypeVar("Item")
+
+
+def awaits_first_kernel(has_kernel: bool, trials: int) -> bool:
+    return not has_kernel and trials < FIRST_TRIALS
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +56,12 @@ class JobRequest:
     """What `source` calls the operator, since its id leaves that out. By default, the name that it was added under."""
     search: Mapping[str, Any] = field(default_factory=dict)
     """The search's settings that differ from their defaults."""
+    weights: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
+    """For each size that is a range, how much each of its values matters. A shared job takes the latest."""
+    owner: str | None = None
+    """The id of the token that asks. A shared job stays with its first owner."""
+    starts: tuple[str, ...] = ()
+    """Schedules to try first. Nothing about them is trusted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,9 +87,14 @@ class Job:
     ranges: Mapping[str, tuple[float, float]]
     has_inputs: bool
     search: Mapping[str, Any]
+    weights: Mapping[str, Mapping[int, float]]
+    owner: str | None
+    starts: tuple[str, ...]
     attempt: int
     worker: str | None
     trials: int
+    failures: Mapping[str, int]
+    """Its trials that gave no time, counted by outcome."""
     best: Best | None
     plain_seconds: float | None
     default_seconds: float | None
@@ -89,6 +108,10 @@ class Job:
     @property
     def is_live(self) -> bool:
         return self.state in LIVE_STATES
+
+    @property
+    def awaits_first_kernel(self) -> bool:
+        return awaits_first_kernel(self.best is not None, self.trials)
 
     @property
     def remaining_seconds(self) -> float:
@@ -164,6 +187,8 @@ class Winner:
     trial: int | None
     held: bool
     created_at: datetime
+    state: WinnerState = field(default="present", compare=False)
+    signature: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

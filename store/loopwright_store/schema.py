@@ -1,49 +1,76 @@
 """Bringing a database to this release's schema."""
 
-import sqlite3
-from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Final
 
-from filelock import FileLock
 from sqlalchemy import inspect, text
+from sqlalchemy.orm import Session
 
 import loopwright_migrations
-from loopwright_store.database import Database
+from loopwright_store.database import Database, database_of
+from loopwright_store.dialects import connect
 from loopwright_store.errors import DatabaseError, UnknownSchemaError
 
+_PRESENT: Final = loopwright_migrations.REVISIONS[-1]
 
-def migrate(database: Database) -> None:
-    """Create or upgrade the database. Any number of processes may do so at once."""
-    path = Path(str(database.url.database))
+
+@dataclass(frozen=True, slots=True)
+class Migration:
+    """`before` is the revision that was found: None in an empty database, and `after` if there was nothing to do."""
+
+    database: str
+    before: str | None
+    after: str
+
+
+def migrate(database: str | Path | None = None) -> Migration:
+    """Create or upgrade a database, named as for `Store`. Any number of processes may do so at once."""
+    opened = connect(database)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Reads wait too: SQLite does not apply its busy timeout to every step of a switch to WAL.
-        with FileLock(f"{path.resolve()}.lock"):
-            current = is_current(database)
-            with closing(database.engine.raw_connection()) as connection:
-                connection.cursor().execute("PRAGMA journal_mode = WAL")
-            if not current:
-                with database.write() as session:
-                    loopwright_migrations.upgrade(session.connection())
-    except (OSError, sqlite3.Error) as error:
-        raise DatabaseError(f"cannot open the database {path}: {error}") from error
+        return Migration(opened.name, prepare(opened, may_upgrade=True), _PRESENT)
+    finally:
+        opened.close()
+
+
+def prepare(database: Database, *, may_upgrade: bool) -> str | None:
+    """Give the database this release's schema, and say which it had. An empty one always gets it."""
+    with database.opening():
+        with database.read() as session:
+            found = _revision(session)
+        if found == _PRESENT:
+            return found
+        with database.migration() as session:
+            found = _revision(session)  # Another process may have been first.
+            if found not in (None, _PRESENT) and not may_upgrade:
+                raise DatabaseError(
+                    f"the database {database.name} has the schema of an earlier release ({found}, and this one needs "
+                    f"{_PRESENT}); stop that release's servers and workers, then run `loopwright migrate`"
+                )
+            if found != _PRESENT:
+                loopwright_migrations.upgrade(session.connection())
+            return found
 
 
 def is_current(database: Database) -> bool:
     """Whether the schema is this release's. Raises if no migration of ours could make it so."""
     with database.read() as session:
-        tables = inspect(session.connection()).get_table_names()
-        if not tables:
-            return False
-        revision = (
-            session.scalar(text("SELECT version_num FROM alembic_version")) if "alembic_version" in tables else None
-        )
-    if revision is None:
-        raise UnknownSchemaError(f"the database {database.url.database} belongs to another program; name a new file")
+        return _revision(session) == _PRESENT
+
+
+def _revision(session: Session) -> str | None:
+    name = database_of(session).name
+    tables = inspect(session.connection()).get_table_names()
+    if not tables:
+        return None
+    query = text("SELECT version_num FROM alembic_version")
+    revision: str | None = session.scalar(query) if "alembic_version" in tables else None
+    if revision is None or not (revision.isdigit() or "winners" in tables):
+        raise UnknownSchemaError(f"the database {name} belongs to another program; name a new, empty one")
     if revision not in loopwright_migrations.REVISIONS:
         raise UnknownSchemaError(
-            f"the database {database.url.database} comes from a newer release of Loopwright (its schema is "
-            f"{revision}, and this release knows up to {loopwright_migrations.REVISIONS[-1]}); "
-            "upgrade Loopwright, or set LOOPWRIGHT_HOME to another folder"
+            f"the database {name} comes from a newer release of Loopwright (its schema is {revision}, and this release "
+            f"knows up to {_PRESENT}); upgrade Loopwright, or name another database with LOOPWRIGHT_HOME or "
+            "LOOPWRIGHT_DATABASE_URL"
         )
-    return bool(revision == loopwright_migrations.REVISIONS[-1])
+    return revision

@@ -5,12 +5,18 @@ from typing import Self
 
 from loopwright_store import schema
 from loopwright_store.artifacts import Artifacts
-from loopwright_store.database import Database
+from loopwright_store.census import Census
+from loopwright_store.dialects import connect
 from loopwright_store.errors import DatabaseError
+from loopwright_store.holds import Holds
 from loopwright_store.jobs import Jobs
-from loopwright_store.location import locate
+from loopwright_store.misses import Misses
 from loopwright_store.operators import Operators
 from loopwright_store.queue import Queue
+from loopwright_store.rebuilds import Rebuilds
+from loopwright_store.revocations import Revocations
+from loopwright_store.signatures import Signatures
+from loopwright_store.tokens import Tokens
 from loopwright_store.trials import Trials
 from loopwright_store.winners import Winners
 from loopwright_store.workers import Workers
@@ -20,13 +26,14 @@ class Store:
     """An open, migrated database. Each call is one transaction, is safe from any thread, and may raise `DatabaseError`.
 
     `database` is a URL, or the `Path` of an SQLite file. Without it, `LOOPWRIGHT_DATABASE_URL` applies, or else the
-    file in `LOOPWRIGHT_HOME`.
+    file in `LOOPWRIGHT_HOME`. An empty database is given the schema. An older one is upgraded if it is SQLite, and
+    refused if it is PostgreSQL, which `migrate` upgrades.
     """
 
     def __init__(self, database: str | Path | None = None) -> None:
-        self._database = Database(locate(database))
+        self._database = connect(database)
         try:
-            schema.migrate(self._database)
+            schema.prepare(self._database, may_upgrade=self._database.upgrades_when_opened)
         except BaseException:
             self.close()
             raise
@@ -35,18 +42,29 @@ class Store:
         self.queue = Queue(self._database)
         self.trials = Trials(self._database)
         self.winners = Winners(self._database)
+        self.holds = Holds(self._database)
+        self.revocations = Revocations(self._database)
+        self.misses = Misses(self._database)
+        self.rebuilds = Rebuilds(self._database)
         self.artifacts = Artifacts(self._database)
         self.workers = Workers(self._database)
+        self.tokens = Tokens(self._database)
+        self.signatures = Signatures(self._database)
+        self.census = Census(self._database)
 
     @property
     def url(self) -> str:
-        """What another process needs to open the same database."""
+        """What another process needs to open the same database. It may hold a password: to show it, use `name`."""
         return self._database.url.render_as_string(hide_password=False)
+
+    @property
+    def name(self) -> str:
+        return self._database.name
 
     def check(self) -> None:
         """Raise `DatabaseError` unless the database answers, and still has this release's schema."""
         if not schema.is_current(self._database):
-            raise DatabaseError(f"the database {self._database.url.database} was replaced; restart to migrate it")
+            raise DatabaseError(f"the database {self.name} was replaced; restart to migrate it")
 
     def close(self) -> None:
         self._database.close()

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, and_, func, select
+from sqlalchemy import ColumnElement, and_, func, literal, select
 
 from loopwright_store import keys, leases
 from loopwright_store.database import Database
 from loopwright_store.key import Key
-from loopwright_store.models.base import storable
+from loopwright_store.models.base import SERIAL, storable
 from loopwright_store.models.jobs import TrialRow
 from loopwright_store.models.kernels import KeyRow
 from loopwright_store.records import Lease, Outcome, Page, Trial, TrialResult
@@ -19,9 +19,11 @@ class Trials:
 
     def add(self, lease: Lease, result: TrialResult) -> Trial:
         """Save a trial under the job's next number. Raises `LeaseLostError`."""
-        with self._database.write() as session:
+        with self._database.write_locked_rows() as session:
             job = leases.renew(session, lease)
             job.trials += 1
+            if result.outcome != "measured":
+                job.failures = {**job.failures, result.outcome: job.failures.get(result.outcome, 0) + 1}
             row = TrialRow(
                 job_id=job.id,
                 number=job.trials,
@@ -45,7 +47,7 @@ class Trials:
         self, job_id: str, *, outcome: Outcome | None = None, cursor: int | None = None, limit: int = 100
     ) -> Page[Trial]:
         """A job's trials in order. The cursor is the number of the last one seen."""
-        query = select(TrialRow).where(TrialRow.job_id == job_id, TrialRow.number > (cursor or 0))
+        query = select(TrialRow).where(TrialRow.job_id == job_id, TrialRow.number > literal(cursor or 0, SERIAL))
         if outcome is not None:
             query = query.where(TrialRow.outcome == outcome)
         with self._database.read() as session:

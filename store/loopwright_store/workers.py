@@ -5,13 +5,13 @@ import socket
 from dataclasses import asdict, dataclass
 from typing import Final
 
-from sqlalchemy import delete, select, update
+from sqlalchemy import delete, func, select, update
 from sqlalchemy.orm import Session
 
 from loopwright_store import jobs
 from loopwright_store.database import Database, now
 from loopwright_store.key import Hardware
-from loopwright_store.models.base import moment
+from loopwright_store.models.base import moment, storable
 from loopwright_store.models.jobs import JobRow, WorkerRow
 from loopwright_store.records import Worker
 
@@ -29,6 +29,7 @@ class Workers:
         A parent may register for its child, which then does so again under the same id.
         """
         with self._database.write() as session:
+            jobs.settle(session, hardware)
             time = now(session)
             # Of the workers that are gone only the hardware is of use, and this one has the same.
             session.execute(delete(WorkerRow).filter_by(**asdict(hardware)).where(WorkerRow.expires_at <= time))
@@ -41,21 +42,24 @@ class Workers:
                 expires_at=time + SILENCE_SECONDS,
             )
             session.merge(row)
-            jobs.settle(session, hardware)
             return _record(row, time, job=None)
 
     def heartbeat(self, worker: Worker) -> None:
         """Send one every few seconds while idle. A worker that was given up for gone is registered again."""
-        with self._database.write() as session:
+        with self._database.write_locked_rows() as session:
             known = touch(session, worker.id)
         if not known:
             self.register(worker.hardware, worker.id)
 
-    def retire(self, worker_id: str) -> None:
-        """Mark a worker as gone. A job that it still held can be taken over at once, which counts as a lost lease."""
+    def retire(self, worker_id: str, reason: str | None = None) -> None:
+        """Mark a worker as gone. A job that it still held can be taken over at once, which counts as a lost lease.
+
+        `reason` says what became of the worker, such as "was killed by signal 9", for the error of such a job.
+        """
         with self._database.write() as session:
+            held = update(JobRow).filter_by(state="running", worker_id=worker_id)
+            session.execute(held.values(expires_at=0.0, loss=func.coalesce(storable(reason), JobRow.loss)))
             session.execute(update(WorkerRow).filter_by(id=worker_id).values(expires_at=0.0))
-            session.execute(update(JobRow).filter_by(state="running", worker_id=worker_id).values(expires_at=0.0))
 
     def all(self) -> tuple[Worker, ...]:
         """Living workers and those that are gone, oldest first."""
@@ -68,7 +72,7 @@ class Workers:
 
 
 def touch(session: Session, worker_id: str) -> bool:
-    row = session.get(WorkerRow, worker_id)
+    row = session.get(WorkerRow, worker_id, with_for_update=True)
     if row is not None:
         row.heartbeat_at = now(session)
         row.expires_at = row.heartbeat_at + SILENCE_SECONDS

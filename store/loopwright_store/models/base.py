@@ -5,10 +5,12 @@ from typing import Final
 
 from sqlalchemy import (
     BigInteger,
+    Dialect,
     Double,
     Integer,
     MetaData,
     Text,
+    TypeDecorator,
 )
 from sqlalchemy.orm import DeclarativeBase
 
@@ -23,8 +25,18 @@ def moment(seconds: float) -> datetime:
 
 
 def storable(message: str | None) -> str | None:
-    """A message from a crashed process may hold lone surrogates and NULs, which databases refuse."""
+    """A crashed process's message, or an id from a URL, may hold lone surrogates and NULs, which databases refuse."""
     return message and message.encode(errors="backslashreplace").decode().replace("\0", r"\0")
+
+
+class AnyText(TypeDecorator[str]):
+    """A column that any string can be stored in, or looked for."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return storable(value)
 
 
 class Base(DeclarativeBase):
@@ -36,4 +48,4 @@ class Base(DeclarativeBase):
             "ix": "ix_%(table_name)s_%(column_0_N_name)s",
         }
     )
-    type_annotation_map = {str: Text, float: Double, JobState: Text, Ending: Text, Outcome: Text}  # noqa: RUF012
+    type_annotation_map = {str: AnyText, float: Double, JobState: Text, Ending: Text, Outcome: Text}  # noqa: RUF012

@@ -7,6 +7,7 @@ from sqlalchemy import (
     ForeignKey,
     Index,
     UniqueConstraint,
+    false,
     literal_column,
     text,
 )
@@ -15,6 +16,9 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 from loopwright_store.models.base import SERIAL, Base
 from loopwright_store.models.kernels import KeyRow
 from loopwright_store.records import LIVE_STATES, Ending, JobState, Outcome
+
+PRIORITY_LIMIT: Final = 500_000_000
+"""Priorities are cut to this on either side, so that they fit a queue's 32 bits together with `urgent`."""
 
 _LIVE: Final = text("state IN ('queued', 'running')")
 
@@ -34,13 +38,15 @@ class JobRow(Base):
         Index("uq_jobs_live_request", "request", unique=True, sqlite_where=_LIVE, postgresql_where=_LIVE),
         Index(None, "state", "serial"),
         Index(None, "operator_id", "serial"),
+        Index(None, "operator_id", "state", "serial"),
         Index(None, "key_id", "serial"),
+        Index(None, "owner", "state"),
         {"sqlite_autoincrement": True},
     )
 
     serial: Mapped[int] = mapped_column(SERIAL, primary_key=True)
     id: Mapped[str] = mapped_column(unique=True)
-    request: Mapped[str]  # A digest of the key, the ranges, the sample inputs and the search's settings.
+    request: Mapped[str]  # A digest of the key, the ranges, the sample inputs, the search's settings and the starts.
     operator_id: Mapped[str] = mapped_column(ForeignKey("operators.id"))
     key_id: Mapped[int] = mapped_column(SERIAL, ForeignKey("keys.id"))
     chip: Mapped[str | None]
@@ -70,13 +76,36 @@ class JobRow(Base):
     source: Mapped[str]
     search: Mapped[dict[str, Any]] = mapped_column(JSON, server_default="{}")
     ending: Mapped[Ending | None]
+    weights: Mapped[dict[str, list[tuple[int, float]]]] = mapped_column(JSON, server_default="{}")
+    owner: Mapped[str | None]
+    starts: Mapped[list[str]] = mapped_column(JSON, server_default="[]")
+    failures: Mapped[dict[str, int]] = mapped_column(JSON, server_default="{}")
+    urgent: Mapped[bool] = mapped_column(server_default=false())  # It awaited a first kernel when last queued.
+    queued_at: Mapped[float] = mapped_column(server_default="0")
+    loss: Mapped[str | None]  # How the worker of this attempt ended, if that is known.
+    delivery: Mapped[int | None] = mapped_column(SERIAL)  # Its id in Procrastinate.
 
     key: Mapped[KeyRow] = relationship(lazy="joined", innerjoin=True)
 
 
+class IdempotencyRow(Base):
+    __tablename__ = "idempotency_keys"
+
+    id: Mapped[str] = mapped_column(primary_key=True)  # A digest of the owner and the key.
+    request: Mapped[str]
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"))
+    created_at: Mapped[float]
+
+    job: Mapped[JobRow] = relationship(lazy="joined", innerjoin=True)
+
+
 class TrialRow(Base):
     __tablename__ = "trials"
-    __table_args__ = (UniqueConstraint("job_id", "number"), Index(None, "key_id", "chip", "id"))
+    __table_args__ = (
+        UniqueConstraint("job_id", "number"),
+        Index(None, "key_id", "chip", "id"),
+        Index(None, "job_id", "outcome", "number"),
+    )
 
     id: Mapped[int] = mapped_column(SERIAL, primary_key=True)
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"))
@@ -108,7 +137,7 @@ class WorkerRow(Base):
     expires_at: Mapped[float]
 
 
-TURN: Final = (JobRow.priority.desc(), JobRow.serial)
+TURN: Final = (JobRow.urgent.desc(), JobRow.priority.desc(), JobRow.queued_at, JobRow.serial)
 """The order in which queued jobs are taken."""
 
 Index("ix_jobs_turn", JobRow.state, JobRow.queue, *TURN)

@@ -1,0 +1,28 @@
+"""Which job a worker gets next. A job's own row always has the last word on its state."""
+
+from sqlalchemy import Select, select
+from sqlalchemy.orm import Session
+
+from loopwright_store.key import Hardware
+from loopwright_store.models.jobs import TURN, JobRow
+from loopwright_store.models.kernels import KeyRow
+
+
+class Delivery:
+    """Straight from the table of jobs, as in SQLite. Call its methods inside a `write`."""
+
+    def follow(self, session: Session, row: JobRow) -> None:
+        """Hear that a job is new, or that its state, turn or hardware has changed."""
+
+    def fetch(self, session: Session, hardware: Hardware) -> JobRow | None:
+        """Lock the queued job whose turn it is on this hardware. The caller starts it in the same transaction."""
+        return session.scalar(next_in_turn(hardware).with_for_update(of=JobRow))
+
+    def collect(self, session: Session, *, dry_run: bool) -> int:
+        """Forget the deliveries of jobs that have ended, and count them."""
+        return 0
+
+
+def next_in_turn(hardware: Hardware) -> Select[JobRow]:
+    fits = (JobRow.state == "queued", JobRow.queue == hardware.isa, KeyRow.threads <= hardware.threads)
+    return select(JobRow).join(KeyRow).where(*fits).order_by(*TURN).limit(1)

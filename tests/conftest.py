@@ -1,0 +1,68 @@
+"""The databases. A test that takes `store`, `database_url` or `empty_url` runs on each kind."""
+
+import pytest
+
+from loopwright_store import Store, migrate
+from tests.postgres import Server
+
+KINDS = ("sqlite", "postgres")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """The server that this process's tests share. To stop one, take `own_postgres`."""
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture
+def own_postgres():
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres_template(postgres):
+    name = postgres.create_database()
+    migrate(postgres.url_of(name))
+    return name
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path}/store.db"
+
+
+@pytest.fixture
+def postgres_url(postgres, postgres_template):
+    """A new database that has the schema already, which is quicker than migrating."""
+    yield from _new_database(postgres, postgres_template)
+
+
+@pytest.fixture
+def empty_postgres_url(postgres):
+    yield from _new_database(postgres, "template0")
+
+
+@pytest.fixture(params=KINDS)
+def database_url(request):
+    """A database with nothing stored in it."""
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture(params=KINDS)
+def empty_url(request):
+    """A database with no schema yet."""
+    return request.getfixturevalue("sqlite_url" if request.param == "sqlite" else "empty_postgres_url")
+
+
+@pytest.fixture
+def store(database_url):
+    with Store(database_url) as store:
+        yield store
+
+
+def _new_database(server, template):
+    name = server.create_database(template)
+    yield server.url_of(name)
+    server.execute(f"DROP DATABASE {name} WITH (FORCE)")
