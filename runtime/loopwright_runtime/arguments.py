@@ -12,31 +12,42 @@ import numpy as np
 from loopwright_runtime.header import declaration
 from loopwright_runtime.manifest import Manifest, Scalar, Tensor
 from loopwright_runtime.memory import Array
+from loopwright_runtime.tensors import tensors_of
 
 DENSE: Final = 0x101
 """NumPy's flags for an array that is C-contiguous and aligned to its element."""
 WRITABLE_DENSE: Final = DENSE | 0x400
 
-_MAX_SIZE: Final = (1 << 63) - 1
+MAX_SIZE: Final = (1 << 63) - 1
 _FLOAT_SLOTS: Final = {"f32": struct.Struct("f4x"), "f64": struct.Struct("d")}
 
 
 def as_input(tensor: Tensor, value: object) -> Array:
     """A dense array, copied only if it must be. Element types are never converted: that would hide a cost or a loss."""
     dtype = tensor.dtype.numpy
-    # Lists are refused unread: their element type would be a guess, and ragged ones have no shape.
-    array = np.asarray(None if isinstance(value, list | tuple) else value)
+    array = as_array(tensor.name, value)
     if array.dtype != dtype:
-        if isinstance(value, np.ndarray):
-            raise TypeError(f"{tensor.name} must be {dtype}, not {array.dtype}; convert it with .astype('{dtype}')")
+        if isinstance(value, np.ndarray) or tensors_of(type(value)):
+            cure = f".astype('{dtype}')" if isinstance(value, np.ndarray) else f".to(torch.{dtype})"
+            raise TypeError(f"{tensor.name} must be {dtype}, not {array.dtype}; convert it with {cure}")
         raise TypeError(f"{tensor.name} must be an array of {dtype}, not {type(value).__name__}")
     return array if array.flags.num & DENSE == DENSE else array.copy(order="C")
+
+
+def as_array(name: str, value: Any) -> Array:
+    """NumPy's view of the value, whatever its type and layout."""
+    if tensors := tensors_of(type(value)):
+        return tensors.as_array(name, value)
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    # Lists are refused unread: their element type would be a guess, and ragged ones have no shape.
+    return np.asarray(None if isinstance(value, list | tuple) else value)
 
 
 def as_size(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"the size {name} must be an integer, not {type(value).__name__}")
-    if not 0 <= int(value) <= _MAX_SIZE:
+    if not 0 <= int(value) <= MAX_SIZE:
         raise ValueError(f"the size {name} must be from 0 to 2**63 - 1, not {value}")
     return int(value)
 
@@ -92,6 +103,11 @@ def settle_sizes(manifest: Manifest, shapes: Mapping[str, tuple[int, ...]], give
         for value, origin in claims:
             if value < 0:
                 raise ValueError(f"{origin} gives {size.name}={value}, but a size is at least 0")
+            low, high = manifest.size_ranges.get(size.name, (value, value))
+            if not low <= value <= high:
+                raise ValueError(
+                    f"{origin} gives {size.name}={value}, but this kernel serves {size.name} from {low} to {high}"
+                )
             if sizes.setdefault(size.name, value) != value:
                 raise ValueError(
                     f"{origin} gives {size.name}={value}, but {claims[0][1]} gives {size.name}={claims[0][0]}"
@@ -104,10 +120,13 @@ def wrong_out_count(results: Sized, out: Sized) -> TypeError:
     return TypeError(f"out must be {wanted}, not {len(out)}")
 
 
-def check_out(tensor: Tensor, shape: tuple[int, ...], array: object) -> None:
-    """Raise unless a kernel can write this result straight into the array."""
+def as_out(tensor: Tensor, shape: tuple[int, ...], array: Any) -> Array:
+    """NumPy's view of an array or a tensor. Raises unless a kernel can write this result straight into it."""
+    if tensors := tensors_of(type(array)):
+        tensors.check_gradient(f"out for {tensor.name}", array)
+        array = tensors.as_array(f"out for {tensor.name}", array)
     if not isinstance(array, np.ndarray):
-        raise TypeError(f"out for {tensor.name} must be a NumPy array, not {type(array).__name__}")
+        raise TypeError(f"out for {tensor.name} must be a NumPy array or a tensor, not {type(array).__name__}")
     if array.dtype != tensor.dtype.numpy:
         raise TypeError(f"out for {tensor.name} must be {tensor.dtype.numpy}, not {array.dtype}")
     if array.shape != shape:
@@ -116,8 +135,9 @@ def check_out(tensor: Tensor, shape: tuple[int, ...], array: object) -> None:
         raise ValueError(f"out for {tensor.name} is read-only")
     if array.flags.num & DENSE != DENSE:
         raise ValueError(f"out for {tensor.name} must be C-contiguous and aligned; `empty` makes such an array")
+    return array
 
 
-def check_apart(tensor: Tensor, result: Array, other: Tensor, value: Any) -> None:
-    if np.shares_memory(result, value):
+def check_apart(tensor: Tensor, result: Any, other: Tensor, value: Any) -> None:
+    if np.shares_memory(as_array(tensor.name, result), as_array(other.name, value)):
         raise ValueError(f"out for {tensor.name} overlaps {other.name}; a kernel cannot work in place")

@@ -34,9 +34,16 @@ class Route:
 def route_call(manifest: Manifest, bound: Mapping[str, Any], positional: int, named: Sequence[str]) -> Route:
     """Raises `TypeError`, as Python does, for arguments that are unknown, repeated or missing."""
     names = name_arguments(manifest, bound, positional, named)
-    places: dict[str, Place] = dict(zip(names, range(len(names)) if positional else named, strict=True))
-    if missing := [name for name in _required(manifest) if name not in places and name not in bound]:
+    require_all(manifest, bound, names)
+    return route_of(manifest, bound, dict(zip(names, range(len(names)) if positional else named, strict=True)))
+
+
+def require_all(manifest: Manifest, bound: Mapping[str, Any], names: Sequence[str]) -> None:
+    if missing := [name for name in required(manifest) if name not in names and name not in bound]:
         raise TypeError(f"{manifest.name}() is missing {', '.join(missing)}; it takes ({describe(manifest, bound)})")
+
+
+def route_of(manifest: Manifest, bound: Mapping[str, Any], places: Mapping[str, Place]) -> Route:
     return Route(
         slots=bound_slots(manifest, bound),
         inputs=tuple(
@@ -93,11 +100,11 @@ def describe(manifest: Manifest, bound: Mapping[str, object]) -> str:
     for scalar in manifest.scalars:
         default = "" if scalar.default is None else f" = {scalar.default}"
         texts[scalar.name] = f"{scalar.name}: {scalar.dtype.name}{default}"
-    names = dict.fromkeys([*manifest.parameters, *_required(manifest)])
+    names = dict.fromkeys([*manifest.parameters, *required(manifest)])
     return ", ".join(texts.get(name, name) for name in names if name not in bound)
 
 
-def _required(manifest: Manifest) -> list[str]:
+def required(manifest: Manifest) -> list[str]:
     return [
         *(tensor.name for tensor in manifest.inputs),
         *(scalar.name for scalar in manifest.scalars if scalar.default is None),

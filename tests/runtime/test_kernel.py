@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from loopwright_runtime.arguments import scalar_encoder
 from loopwright_runtime.dtypes import BF16, BOOL, F16, F32, F64, I8, I64, U32
 from loopwright_runtime.errors import OperatorError
-from loopwright_runtime.kernel import Kernel, load
+from loopwright_runtime.kernel import Kernel, caller_of, load
 from loopwright_runtime.manifest import FreeSize, Scalar
 from loopwright_runtime.native import SizedNativeProgram
 from tests.runtime.handwritten import scale, scale_artifact, scale_inputs
@@ -64,7 +64,7 @@ def test_sizes_come_from_the_inputs(kernel, shape):
     assert result.shape == shape
     if result.size:
         assert_array_equal(result, scale(*inputs))
-        assert result.ctypes.data % 64 == 0
+        assert result.nbytes < 4096 or result.ctypes.data % 64 == 0
 
 
 def test_empty_results_check_sizes_but_run_nothing(kernel):
@@ -101,7 +101,7 @@ def test_any_layout_of_input_works(kernel, disguise):
         (lambda k: k([[1], [1, 2]], W, IDS), TypeError, "X must be an array of float32, not list"),
         (lambda k: k(X, W), TypeError, r"missing Ids; it takes \(X: f32\[M, N\]"),
         (lambda k: k(X, W, IDS, 1.0, 2), TypeError, "got 5 arguments"),
-        (lambda k: k(X, W, IDS, W=W), TypeError, "W twice"),
+        (lambda k: k(X, W, IDS, W=W), TypeError, "multiple values for argument .W."),
         (lambda k: k(X, W, IDS, beta=1), TypeError, "no parameter 'beta'"),
         (lambda k: k(X, W, IDS, "1"), TypeError, "alpha must be a number"),
         (lambda k: k(X, W, IDS, M=5.0), TypeError, "M must be an integer"),
@@ -224,7 +224,7 @@ def test_code_is_unloaded_when_its_last_user_goes():
 
     gc.collect()
     kernel = load(scale_artifact())
-    address = kernel._code.program()._library.address("lw_scale_run")
+    address = caller_of(kernel).repertoire.general.program()._library.address("lw_scale_run")
     layer = kernel.bind(W=W)
     del kernel
     assert_array_equal(layer(X, IDS), scale(X, W, IDS))

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, Protocol
 
+from loopwright_runtime.caller import Plan
 from loopwright_runtime.cuda.arrays.library import Library
 from loopwright_runtime.cuda.device import Device
 from loopwright_runtime.cuda.driver import driver
@@ -10,7 +11,6 @@ from loopwright_runtime.cuda.faults import Watch
 from loopwright_runtime.cuda.memory import ALIGNMENT, keep_if_captured
 from loopwright_runtime.cuda.program import GpuProgram
 from loopwright_runtime.cuda.residence import Residence
-from loopwright_runtime.kernel import Plan
 from loopwright_runtime.native import SizedCode
 from loopwright_runtime.program import Slots
 from loopwright_runtime.signature import Route
@@ -23,9 +23,8 @@ class Allocator(Protocol):
 class Launch:
     """One plan on one device."""
 
-    def __init__(
-        self, program: GpuProgram, plan: Plan[SizedCode], device: Device, residence: Residence | None, watch: Watch
-    ) -> None:
+    def __init__(self, plan: Plan[SizedCode], device: Device, residence: Residence | None, watch: Watch) -> None:
+        program: GpuProgram = plan.code.program()
         program.load(device)
         watch.devices[device.ordinal] = device
         self.program = program
@@ -42,8 +41,8 @@ class Launch:
         if self._watch:
             slots.append(own_record or self._watch.record(self.device))
         if residence := self._residence:
-            resident = residence.residents.get((self._context_id(), self.plan.prepare_sizes))
-            resident = resident or residence.settle(program, self.plan, slots, self.device, stream)
+            resident = residence.residents.get((self._context_id(), self.plan.preparation))
+            resident = resident or residence.settle(self.plan, slots, self.device, stream)
             resident.is_captured = resident.is_captured or keep_if_captured(resident, stream)
             for slot, copy in resident.inputs:
                 slots[slot] = copy.address
@@ -98,6 +97,7 @@ class Shortcut:
                     return ()
             library.overwritten(out)
 
+        launch.plan.calls += 1
         if launch.plan.is_empty:
             return out
         if self._current_device() == launch.device.handle:

@@ -19,6 +19,7 @@ from loopwright_runtime.cuda.memory import Allocation, download, spares, upload
 from loopwright_runtime.errors import DeviceError
 from loopwright_runtime.manifest import Tensor
 from loopwright_runtime.memory import Array, size_class, take_block
+from loopwright_runtime.tensors import Tensors, tensors_of
 
 
 class Passage:
@@ -71,11 +72,12 @@ class Passage:
         upload(address, dense, self.stream)
         return address
 
-    def _check_out(self, tensor: Tensor, shape: tuple[int, ...], layout: Array) -> None:
-        arguments.check_out(tensor, shape, layout)
+    def _check_out(self, tensor: Tensor, shape: tuple[int, ...], array: Any) -> Array:
+        layout = arguments.as_out(tensor, shape, array)
         for other, earlier in self._layouts:
             arguments.check_apart(tensor, layout, other, earlier)
         self._layouts.append((tensor, layout))
+        return layout
 
     def _require_no_capture(self) -> None:
         if driver().is_capturing(self.stream):
@@ -90,28 +92,34 @@ class Passage:
 
 
 class HostPassage(Passage):
-    """NumPy's arrays, copied there and back. Each thread has its own stream."""
+    """Arrays and tensors in the host's memory, copied there and back. Each thread has its own stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensors: Tensors | None = None) -> None:
         super().__init__(current_device(), PER_THREAD_STREAM)
-        self._addresses: list[int] = []
+        self._tensors = tensors
+        self._downloads: list[tuple[Array, int]] = []
 
     def input(self, tensor: Tensor, value: Any) -> tuple[tuple[int, ...], int]:
+        if tensors := tensors_of(type(value)):
+            tensors.check_gradient(tensor.name, value)
+            self._tensors = tensors
         dense = arguments.as_input(tensor, value)
         self._layouts.append((tensor, value))
         return dense.shape, self._upload(dense)
 
     def out(self, tensor: Tensor, shape: tuple[int, ...], array: Any) -> tuple[Any, int]:
-        self._check_out(tensor, shape, array)
-        return array, self._room_for(array)
+        layout = self._check_out(tensor, shape, array)
+        if tensors := tensors_of(type(array)):
+            tensors.overwritten((array,))
+        return array, self._room_for(layout)
 
     def new(self, tensor: Tensor, shape: tuple[int, ...]) -> tuple[Any, int]:
         owner, offset, _ = take_block(size_class(math.prod(shape) * tensor.dtype.bytes))
         array: Array = ndarray(shape, tensor.dtype.numpy, owner, offset)
-        return array, self._room_for(array)
+        return self._tensors.from_array(array) if self._tensors else array, self._room_for(array)
 
     def collect(self, results: Sequence[Any]) -> Sequence[Any]:
-        for array, address in zip(results, self._addresses, strict=True):
+        for array, address in self._downloads:
             download(array, address, self.stream)
         return results
 
@@ -119,8 +127,9 @@ class HostPassage(Passage):
         return self._upload(zeros(1, RECORD.numpy))
 
     def _room_for(self, result: Array) -> int:
-        self._addresses.append(self.scratch(result.nbytes, self.device.ordinal)[1])
-        return self._addresses[-1]
+        _, address = self.scratch(result.nbytes, self.device.ordinal)
+        self._downloads.append((result, address))
+        return address
 
 
 class DevicePassage(Passage):

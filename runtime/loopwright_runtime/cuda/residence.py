@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from loopwright_runtime.caller import Plan, Preparation, remember
 from loopwright_runtime.cuda.device import Device
 from loopwright_runtime.cuda.driver import driver
 from loopwright_runtime.cuda.memory import Allocation, upload
 from loopwright_runtime.cuda.program import GpuProgram
 from loopwright_runtime.errors import DeviceError
-from loopwright_runtime.kernel import MAX_PREPARED, Plan, remember
 from loopwright_runtime.memory import Array
 from loopwright_runtime.native import SizedCode
 from loopwright_runtime.program import Slots
+from loopwright_runtime.repertoire import Repertoire
 
 
 @dataclass(slots=True)
@@ -27,17 +28,21 @@ class Resident:
 class Residence:
     """The device must be current in each method."""
 
-    def __init__(self, inputs: Mapping[int, Array], keeps_prepared: bool) -> None:
+    def __init__(self, inputs: Mapping[int, Array], keeps_prepared: bool, most_prepared: int) -> None:
         self._inputs = inputs
         self._keeps_prepared = keeps_prepared
+        self._most_prepared = most_prepared
         self._copies: dict[tuple[int, int], Allocation] = {}
-        self._prepared: dict[object, Allocation] = {}
+        self._prepared: dict[tuple[int, Preparation], Allocation] = {}
         self.residents: dict[object, Resident] = {}
-        """By the context's id and the sizes that preparing reads."""
+        """By the context's id and the plan's preparation."""
 
-    def inherit(self, origin: "Residence") -> None:
+    def inherit(self, origin: "Residence", repertoire: Repertoire) -> None:
         self._copies.update(origin._copies)
-        self._prepared.update(origin._prepared)
+        self._prepared |= {key: kept for key, kept in origin._prepared.copy().items() if key[1][0] in repertoire}
+
+    def devices(self) -> list[Device]:
+        return [copy.device for copy in self._copies.copy().values()]
 
     def copies(self, device: Device, stream: int) -> tuple[tuple[int, Allocation], ...]:
         context_id = driver().context_id()
@@ -53,8 +58,9 @@ class Residence:
                 self._copies.setdefault((context_id, slot), copy)
         return tuple((slot, self._copies[context_id, slot]) for slot in self._inputs)
 
-    def settle(self, program: GpuProgram, plan: Plan[SizedCode], slots: Slots, device: Device, stream: int) -> Resident:
-        key, sized = (driver().context_id(), plan.prepare_sizes), plan.program
+    def settle(self, plan: Plan[SizedCode], slots: Slots, device: Device, stream: int) -> Resident:
+        program: GpuProgram = plan.code.program()
+        key, sized = (driver().context_id(), plan.preparation), plan.program
         inputs, prepared = self.copies(device, stream), self._prepared.get(key)
         if prepared is None and self._keeps_prepared and sized.prepared_bytes:
             if driver().is_capturing(stream):
@@ -71,4 +77,4 @@ class Residence:
         return resident
 
     def _limit(self) -> int:
-        return MAX_PREPARED * len({context_id for context_id, _ in list(self._copies)})
+        return self._most_prepared * len({context_id for context_id, _ in list(self._copies)})

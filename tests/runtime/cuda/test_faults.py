@@ -185,7 +185,7 @@ def test_check_tells_of_the_devices_error_for_any_kernel(mock_gpu, library):
 
 
 def test_only_a_kernel_that_can_fault_has_the_slot():
-    header = c_header(built()._manifest)
+    header = c_header(built()._artifact.manifest)
     assert re.search(r"arguments\[6\].result +the fault record", header)
     assert "_SLOTS = 7," in header
-    assert "fault record" not in c_header(scale_kernel()._manifest)
+    assert "fault record" not in c_header(scale_kernel()._artifact.manifest)

@@ -75,13 +75,13 @@ def test_artifacts_hold_their_ptx_and_load_again(tmp_path):
     ("fields", "cause"), [({"isa": "cuda:sm_990"}, "upgrade Loopwright"), ({"features": ("warp9",)}, "lacks warp9")]
 )
 def test_artifacts_for_other_machines_are_refused(fields, cause):
-    artifact = scale_kernel()._code.artifact
+    artifact = scale_kernel()._artifact
     with pytest.raises(lw.ArtifactError, match=cause):
         lw.load(replace(artifact, manifest=replace(artifact.manifest, **fields)).to_bytes())
 
 
 def test_hosts_of_two_kinds_keep_their_kernels_apart(monkeypatch):
-    saved, here = scale_kernel()._code.artifact, resolve_target("cuda")
+    saved, here = scale_kernel()._artifact, resolve_target("cuda")
     other = "x86_64" if platform.machine() == "aarch64" else "aarch64"
     monkeypatch.setattr(platform, "machine", lambda: other)
     assert resolve_target("cuda").chip != here.chip
@@ -174,7 +174,7 @@ def test_the_manuals_example_runs():
 
 
 def test_the_manuals_c_program_runs(tmp_path, pytestconfig):
-    artifact = lw.build(MATMUL, sizes={"M": 2, "K": 3, "N": 2}, target="cuda", constant=["B"])._code.artifact
+    artifact = lw.build(MATMUL, sizes={"M": 2, "K": 3, "N": 2}, target="cuda", constant=["B"])._artifact
     zipfile.ZipFile(io.BytesIO(artifact.to_bytes())).extractall(tmp_path)
     (tmp_path / "main.c").write_text(code_blocks("docs/gpu.md", "c")[0])
     (tmp_path / "cuda.h").write_text(CUDA_HEADER)

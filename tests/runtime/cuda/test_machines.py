@@ -109,7 +109,7 @@ def test_the_newest_devices_add_narrow_floats_to_wide_ones_directly():
         source = "def mixed(H: f16[N], B: bf16[N], X: f32[N]) -> f32[N]:\\n"
         source += "    Y[i] = (f32(H[i]) + X[i]) * (f32(B[i]) - X[i])\\n    return Y"
         kernel = lw.build(source, "", target="cuda")
-        assert "add.rn.f32.f16" in kernel._code.artifact.ptx
+        assert "add.rn.f32.f16" in kernel._artifact.ptx
         h, b, x = np.random.default_rng(0).normal(size=(3, 50)).astype(np.float32)
         h, b = h.astype(np.float16), b.astype(ml_dtypes.bfloat16)
         assert_same(kernel(h, b, x), (h.astype(np.float32) + x) * (b.astype(np.float32) - x))

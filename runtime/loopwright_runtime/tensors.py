@@ -1,0 +1,109 @@
+"""PyTorch's tensors, on any device. PyTorch is never imported here: a tensor brings it along."""
+
+import sys
+from collections.abc import Callable
+from functools import lru_cache
+from types import ModuleType
+from typing import Any, ClassVar, Final
+
+import numpy as np
+
+from loopwright_runtime.dtypes import BF16, DTYPES, I16, DType
+from loopwright_runtime.memory import Array, take_block
+
+# From this size on, the C library may map fresh pages for each tensor, and their faults can cost more than the kernel.
+_RECYCLED_FROM_BYTES: Final = 128 << 10
+
+
+class Tensors:
+    ARRAY: ClassVar[str] = "torch.Tensor"
+
+    def __init__(self, module: ModuleType) -> None:
+        self._torch = module
+        self.dtypes = {name: getattr(module, long_name(dtype), None) for name, dtype in DTYPES.items()}
+        """PyTorch's element types, by our names."""
+
+    def check_gradient(self, name: str, array: Any) -> None:
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires grad, and a kernel has no gradient; detach it, or call under torch.no_grad()"
+            )
+
+    def overwritten(self, arrays: tuple[Any, ...]) -> None:
+        """So that a backward pass which saved the old values fails, and does not use the new ones."""
+        for array in arrays:
+            self._torch.autograd.graph.increment_version(array)
+
+    def require_ordinary(self, name: str, tensor: Any) -> None:
+        if tensor.layout is not self._torch.strided or tensor.is_nested:
+            raise TypeError(f"{name} must be an ordinary, dense tensor, not a sparse or a nested one")
+
+    def address_on_host(self, tensor: Any, dtype: DType) -> int:
+        """Quickly, if a kernel on the CPU can use the tensor as it is. Otherwise 0."""
+        try:
+            if (
+                tensor.dtype is self.dtypes[dtype.name]
+                and tensor.is_cpu
+                and tensor.is_contiguous()
+                and not (tensor.is_neg() or tensor.is_nested)
+                and not (tensor.requires_grad and self._torch.is_grad_enabled())
+            ):
+                address: int = tensor.data_ptr()
+                return 0 if address * 8 % dtype.bits else address
+        except RuntimeError:  # It is sparse, or has no memory.
+            pass
+        return 0
+
+    def as_array(self, name: str, tensor: Any) -> Array:
+        """NumPy's view of a tensor in the host's memory. Unlike `Tensor.numpy`, DLPack leaves it free to be resized."""
+        if not tensor.is_cpu:
+            raise TypeError(f"{name} is on {tensor.device}, and must be on the CPU; move it there with .cpu()")
+        self.require_ordinary(name, tensor)
+        # A lazily negated or conjugated tensor's memory does not hold its values.
+        resolved = tensor.detach().resolve_neg().resolve_conj()
+        is_bf16 = tensor.dtype is self.dtypes[BF16.name]  # NumPy's DLPack lacks it.
+        try:
+            if tensor.numel() and not resolved.data_ptr():
+                raise BufferError("it has no memory of its own")
+            array = np.from_dlpack(resolved.view(self.dtypes[I16.name]) if is_bf16 else resolved)
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(
+                f"a kernel cannot read {name}, a {type(tensor).__name__} of {tensor.dtype}: {error}"
+            ) from None
+        array.flags.writeable &= not tensor.is_neg()
+        return array.view(BF16.numpy) if is_bf16 else array
+
+    def from_array(self, array: Array) -> Any:
+        """A tensor that shares the array's memory, and keeps the array alive."""
+        if array.dtype.isbuiltin == 1:
+            return self._torch.from_numpy(array)
+        return self._torch.from_numpy(array.view(I16.numpy)).view(self.dtypes[BF16.name])
+
+    def new(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> tuple[Any, int]:
+        """A result in the host's memory, and its address. `size` is its size class."""
+        if size >= _RECYCLED_FROM_BYTES:
+            owner, offset, address = take_block(size)
+            return self.from_array(np.ndarray(shape, dtype, owner, offset)), address
+        tensor = self._torch.empty(size=shape, dtype=_element(self._torch, dtype), device="cpu")
+        return tensor, tensor.data_ptr()
+
+
+@lru_cache(maxsize=64)
+def _element(torch: ModuleType, dtype: np.dtype[Any]) -> Any:
+    return getattr(torch, dtype.name)
+
+
+def long_name(dtype: DType) -> str:
+    kind = {"b": "bfloat", "f": "float", "i": "int", "u": "uint"}[dtype.name[0]]
+    return "bool" if dtype.kind == "bool" else f"{kind}{dtype.bits}"
+
+
+def _tensors_of(kind: type) -> Tensors | None:
+    """None unless this is a type of tensor."""
+    for base in kind.__mro__:
+        if f"{base.__module__}.{base.__name__}" == Tensors.ARRAY:
+            return Tensors(sys.modules[base.__module__]) if base is kind else tensors_of(base)
+    return None
+
+
+tensors_of: Final[Callable[[type], Tensors | None]] = lru_cache(maxsize=256)(_tensors_of)
