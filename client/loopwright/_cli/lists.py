@@ -7,7 +7,7 @@ from typing import Any, Final
 from typer.core import TyperCommand
 
 _ASSIGNMENT: Final = re.compile(r"[^-./=][^./=]*=[^/]*")
-_NAMES: Final = re.compile(r"[^-./=]+")
+_NAMES: Final = re.compile(r"[^-./=:]+")
 _ITEMS: Final = {"--size": _ASSIGNMENT, "--range": _ASSIGNMENT, "--constant": _NAMES}
 """What a further item of each list looks like. Any other word, such as the operator's file, ends the list."""
 
