@@ -12,6 +12,7 @@ from typing import Final
 import numpy as np
 
 from loopwright_compiler.ir.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Op, Sum, Terms
+from loopwright_compiler.language import effort
 from loopwright_compiler.language.tree import INDEX
 from loopwright_runtime.dtypes import BOOL, I32, DType
 
@@ -37,6 +38,7 @@ def index(value: Expr | int) -> Expr:
 
 def apply(name: str, *arguments: Expr | float) -> Expr:
     """The operation `name`, any but a cast. Python numbers take the type of the other operands."""
+    effort.check()
     typed = arguments[0] if isinstance(arguments[0], Expr) else arguments[1]
     assert isinstance(typed, Expr)
     dtype = typed.dtype
@@ -91,6 +93,7 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
 
 
 def _connect(name: str, neutral: Const, operands: Iterable[Expr]) -> Expr:
+    effort.check()
     parts: dict[Expr, None] = {}
     for operand in operands:
         if operand is not neutral:
@@ -136,6 +139,7 @@ def negate(condition: Expr) -> Expr:
 
 def clauses(condition: Expr) -> tuple[Expr, ...]:
     """The operands of an `and`, lazy or not, in an order in which they may be evaluated."""
+    effort.check()
     match condition:
         case Op("and", operands):
             return tuple([part for operand in operands for part in clauses(operand)])
@@ -180,6 +184,7 @@ def sorted_terms(coefficients: dict[Expr, int]) -> Terms:
 
 def linear(scaled: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
     """The sum of any index expressions, each times its factor, plus `offset`."""
+    effort.check()
     coefficients: dict[Expr, int] = {}
     for expr, factor in scaled:
         if type(expr) is Const:

@@ -8,6 +8,7 @@ from typing import Final
 
 from loopwright_compiler.ir.build import conjuncts, linear_parts, sorted_terms
 from loopwright_compiler.ir.expr import Const, Expr, Op, Terms, Var
+from loopwright_compiler.language import effort
 
 _STEPS_PER_QUESTION: Final = 400
 
@@ -103,6 +104,7 @@ class Facts:
             return 0
         answer = self._answers.get(terms)
         if answer is None:
+            effort.check()
             self._steps += 1
             factor = gcd(*[coefficient for _, coefficient in terms])
             if factor > 1:

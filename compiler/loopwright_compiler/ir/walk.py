@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Expr, Fold, Load, Op, Sum, Var
+from loopwright_compiler.language import effort
 
 
 def nodes(roots: Iterable[Expr]) -> Iterator[Expr]:
     """Every distinct node under `roots`, parents first, from left to right."""
+    effort.check()
     seen: set[Expr] = set()
     pending = list(roots)[::-1]
     while pending:
@@ -19,6 +21,7 @@ def nodes(roots: Iterable[Expr]) -> Iterator[Expr]:
 
 
 def with_children(expr: Expr, children: Sequence[Expr]) -> Expr:
+    effort.check()
     operands = tuple(children)
     if operands == expr.children:
         return expr

@@ -5,7 +5,7 @@ import re
 from itertools import pairwise
 from typing import Final, TypeAlias
 
-from loopwright_compiler.language import tree
+from loopwright_compiler.language import effort, tree
 from loopwright_compiler.language.arithmetic import FLOAT_FUNCTIONS, ROUNDINGS, Arithmetic
 from loopwright_compiler.language.boundaries import BOUNDARIES
 from loopwright_compiler.language.limits import MAX_NESTING, MAX_VALUES, Budget
@@ -93,6 +93,7 @@ class Expressions:
         return values if isinstance(values, tuple) else (values,)
 
     def values(self, node: ast.expr) -> Values:
+        effort.check()
         self._nesting += 1
         if self._nesting > MAX_NESTING:
             raise error(node, f"expressions are nested over {MAX_NESTING} deep here; move a part into its own stage")

@@ -24,6 +24,9 @@ MAX_NESTING: Final = 100
 MAX_RANK: Final = 32
 """The most dimensions of a tensor, and the most variables that are in scope at once."""
 
+MAX_STAGES: Final = 256
+"""The most statements that define a stage."""
+
 MAX_VALUES: Final = 64
 """The most values in a tuple."""
 

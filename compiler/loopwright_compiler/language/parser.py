@@ -3,7 +3,7 @@
 import ast
 from typing import Final
 
-from loopwright_compiler.language import tree
+from loopwright_compiler.language import effort, tree
 from loopwright_compiler.language.canonical import canonical_names, renamed_text, structural_id
 from loopwright_compiler.language.expressions import Expressions
 from loopwright_compiler.language.messages import error
@@ -25,6 +25,7 @@ def canonical_source(source: str) -> str:
     return _parse(source)[1]
 
 
+@effort.limited(effort.LOCAL_SECONDS)
 def _parse(source: str) -> tuple[tree.Operator, str]:
     function = _only_function(parse_text(source, OperatorError))
     try:

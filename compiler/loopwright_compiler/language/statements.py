@@ -7,6 +7,7 @@ from typing import Final
 from loopwright_compiler.language import tree
 from loopwright_compiler.language.boundaries import BOUNDARIES, boundary_stage
 from loopwright_compiler.language.expressions import Expressions, subscripts
+from loopwright_compiler.language.limits import MAX_STAGES
 from loopwright_compiler.language.messages import count, error, position
 from loopwright_compiler.language.promotion import Value
 from loopwright_compiler.language.scope import Binding, Readable
@@ -14,6 +15,7 @@ from loopwright_compiler.language.signature import Signature, read_tensor
 from loopwright_compiler.language.tree import INDEX
 from loopwright_compiler.language.walk import post_order
 
+_MESSAGE_CHARACTERS: Final = 200
 _STATEMENTS: Final = "the body holds stages (`Y[i] = ...`), named sizes, `assert` and a final `return`"
 _FOREIGN_STATEMENTS: Final[dict[type[ast.stmt], str]] = {
     ast.For: "there are no `for` statements; `Y[i] = ...` covers every `i`, and `sum(... for k in range(K))` reduces",
@@ -55,6 +57,8 @@ class Body:
                 self._assert(statement)
             case _:
                 raise error(statement, _FOREIGN_STATEMENTS.get(type(statement), f"this is not allowed; {_STATEMENTS}"))
+        if len(self.stages) > MAX_STAGES:
+            raise error(statement, f"there are more stages than the limit of {MAX_STAGES}; split the operator in two")
 
     def read_return(self, statement: ast.stmt) -> tuple[tree.Tensor, ...]:
         if not isinstance(statement, ast.Return):
@@ -143,12 +147,14 @@ class Body:
         if not self._reader.budget.holds_only_sizes(condition):
             raise error(statement.test, "an assertion may hold only sizes and integers, as in `assert C % G == 0`")
         match statement.msg:
-            case None | ast.Constant(str()):
-                self.assertions.append(
-                    tree.Assertion(condition, position(statement), self._reader.text(statement.test))
-                )
+            case None:
+                message = None
+            case ast.Constant(str(text)):
+                message = "".join(char if char.isprintable() else " " for char in text[:_MESSAGE_CHARACTERS])
             case other:
                 raise error(other, "the message of an assertion must be a plain string; join conditions with `and`")
+        text = self._reader.text(statement.test)
+        self.assertions.append(tree.Assertion(condition, position(statement), text, message))
 
     def _result(self, node: ast.Name, annotation: ast.Subscript) -> tree.Tensor:
         name, binding = node.id, self._scope.look_up(node)

@@ -7,11 +7,15 @@ import threading
 import warnings
 from typing import Final
 
+from loopwright_compiler.language import effort
 from loopwright_runtime.errors import SourceError
 
 MAX_TEXT_BYTES: Final = 64 * 1024
 MAX_SYNTAX_DEPTH: Final = 1100
 """A written-out sum is one level deeper for each term, so this is more than Python's own stack allows a walk."""
+
+MAX_BRACES: Final = 1000
+"""They are of use only in comments, and Python 3.11 takes quadratic time over those of an f-string."""
 
 _FILENAME: Final = "<loopwright text>"
 _FORBIDDEN: Final = re.compile("[\0\ud800-\udfff]")
@@ -67,6 +71,8 @@ def _check_characters(text: object, error_class: type[SourceError]) -> None:
         raise error_class(f"expected text, not {type(text).__name__}; for a file, pass what it contains")
     if len(text) > MAX_TEXT_BYTES or len(text.encode(errors="replace")) > MAX_TEXT_BYTES:
         raise error_class(f"the text is longer than the limit of {MAX_TEXT_BYTES // 1024} KiB; shorten it", 1, 1)
+    if text.count("{") > MAX_BRACES:
+        raise error_class(f"the text has more braces than the limit of {MAX_BRACES:,}; the language uses none", 1, 1)
     if found := _FORBIDDEN.search(text):
         before = split_lines(text[: found.start()])
         cause = f"the character U+{ord(found[0]):04X} is not allowed; save the text as UTF-8"
@@ -94,6 +100,7 @@ def _place_and_check(module: ast.Module, lines: list[str], added_lines: int, err
 
     pending: list[tuple[ast.AST, int]] = [(module, 0)]
     while pending:
+        effort.check()
         node, depth = pending.pop()
         if isinstance(node, ast.expr | ast.stmt | ast.arg | ast.keyword):
             node.lineno -= added_lines

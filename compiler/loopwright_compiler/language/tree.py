@@ -200,6 +200,7 @@ class Assertion:
     condition: Expr
     position: Position
     text: str
+    message: str | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

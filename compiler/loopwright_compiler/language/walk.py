@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator
 from typing import assert_never
 
-from loopwright_compiler.language import tree
+from loopwright_compiler.language import effort, tree
 
 
 def children(node: tree.Expr) -> tuple[tree.Expr, ...]:
@@ -37,6 +37,7 @@ def post_order(roots: Iterable[tree.Expr], skip: Container[tree.Expr] = ()) -> I
         if finished:
             yield node
         elif node not in seen and node not in skip:
+            effort.check()
             seen.add(node)
             pending.append((node, True))
             pending.extend((child, False) for child in reversed(children(node)))

@@ -138,7 +138,7 @@ def chain(first, link, length, last="Y[i] = n{}"):
         around("".join(f"{step} if i == {step} else " for step in range(900)) + "0"),
         around(" and ".join(f"i != {step}" for step in range(900))),
         around("1 + eps * (" * 45 + "1" + ")" * 45),
-        chain("T0[i] = A[i]", "T{0}[i] = T{1}[i] + T{1}[i + 1]", 1200, "Y[i] = T{}[i]"),
+        chain("T0[i] = A[i]", "T{0}[i] = T{1}[i] + T{1}[i + 1]", 254, "Y[i] = T{}[i]"),
     ],
     ids=["sum", "table", "conditions", "polynomial", "stages"],
 )
@@ -155,6 +155,8 @@ def test_long_operators_are_real_use(source):
         (chain("n0 = N", "n{} = n{} ** 9", 9), "multiplies over"),
         (chain("n0 = N", "n{0} = n{1} + n{1}", 60), "written out"),
         (around("(0 < " * 60 + "i" + " < 1)" * 60), "written out"),
+        (chain("T0[i] = A[i]", "T{0}[i] = T{1}[i]", 255, "Y[i] = T{}[i]"), "more stages than the limit of 256"),
+        (around("f'" + "{i}" * 20_000 + "'"), "braces"),
         (around("-" * 500 + "i"), "nested over"),
         (around("sum(1" + "".join(f" for k{n} in range(2)" for n in range(40)) + ")"), "variables"),
         (around("(" + "1, " * 65 + ")[0]"), "1 to 64 values"),
