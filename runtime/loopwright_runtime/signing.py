@@ -51,10 +51,15 @@ class PrivateKey:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Raises OSError or ValueError."""
-        with path.open("rb") as file:
-            match = _PRIVATE_KEY.fullmatch(file.read(_KEY_FILE_BYTES).decode("utf-8-sig", "replace").strip())
-        if match is None:
+        """Raises ValueError."""
+        if _PRIVATE_KEY.search(str(path)):
+            raise ValueError("give the path of the private key's file, not the key itself")
+        try:
+            with path.open("rb") as file:
+                text = file.read(_KEY_FILE_BYTES).decode("utf-8-sig", "replace")
+        except OSError as error:
+            raise ValueError(f"cannot read the signing key {path}: {error.strerror}") from None
+        if (match := _PRIVATE_KEY.fullmatch(text.strip())) is None:
             raise ValueError(f"{path} holds no private signing key; make one with: loopwright signing create FILE")
         return cls(bytes.fromhex(match[1]))
 
@@ -108,7 +113,9 @@ def verify(
     trusted = {key.id: key for key in read_public_keys(public_key)}
     subject = f"the artifact {sha256[:12]}"
     if not signature:
-        raise ArtifactError(f"{subject} is not signed; give the service's workers a --signing-key")
+        raise ArtifactError(
+            f"{subject} is not signed; workers sign with --signing-key, and `loopwright signing sign` afterwards"
+        )
     parts = _SIGNATURE.fullmatch(str(signature))
     if parts is None:
         raise ArtifactError(f"{subject} has a signature that is damaged, or in the format of a newer release")

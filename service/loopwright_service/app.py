@@ -6,16 +6,25 @@ from importlib.metadata import version
 from fastapi import FastAPI
 
 from loopwright_service import problems
-from loopwright_service.guard import HostGuard
-from loopwright_service.routes import artifacts, health, jobs, kernels, operators, workers
+from loopwright_service.guard import Guard
+from loopwright_service.keyring import Keyring
+from loopwright_service.metrics import Meter, Metrics
+from loopwright_service.routes import artifacts, health, jobs, kernels, operators, revocations, workers
 from loopwright_service.waiting import WaitingRoom
 from loopwright_store import Store
 
 
-def create_app(store: Store, *, hosts: Iterable[str] = (), is_stopping: Callable[[], bool] = lambda: False) -> FastAPI:
+def create_app(
+    store: Store,
+    *,
+    require_tokens: bool = False,
+    hosts: Iterable[str] = (),
+    is_stopping: Callable[[], bool] = lambda: False,
+) -> FastAPI:
     """The service on an open store, which the caller closes.
 
-    It answers to `localhost`, to loopback addresses, to the address that it listens on, and to the names in `hosts`.
+    It demands tokens once the database has had one, or from the start with `require_tokens`. Until then it answers only
+    to `localhost`, to loopback addresses, to the address that it listens on, and to the names in `hosts`.
     Once `is_stopping` is true, waiting requests answer at once, so that a shutdown need not cut them off.
     """
     app = FastAPI(
@@ -30,8 +39,10 @@ def create_app(store: Store, *, hosts: Iterable[str] = (), is_stopping: Callable
     )
     app.state.store = store
     app.state.waiting_room = WaitingRoom(store, is_stopping)
-    app.add_middleware(HostGuard, hosts=tuple(hosts))
+    app.state.metrics = Metrics(store)
+    app.add_middleware(Guard, keyring=Keyring(store, required=require_tokens), hosts=tuple(hosts))
+    app.add_middleware(Meter, metrics=app.state.metrics)
     problems.install(app)
-    for routes in (operators, jobs, kernels, artifacts, workers, health):
+    for routes in (operators, jobs, kernels, revocations, artifacts, workers, health):
         app.include_router(routes.router)
     return app

@@ -1,6 +1,7 @@
-"""Keeps web pages from driving the service through a browser on the same machine.
+"""The door: every request is let in here as some caller, or refused before any of its body is read.
 
-A page on another site gives itself away by its Origin, or by its Host if it pointed its own name at this machine.
+With tokens, the token decides. Without them, whoever is on this machine may do anything, except a web page: a page on
+another site gives itself away by its Origin, or by its Host if it pointed its own name at this machine.
 """
 
 import re
@@ -11,30 +12,75 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from loopwright_service import problems
+from loopwright_service.access import LOCAL_USER, Caller
+from loopwright_service.keyring import Keyring
+from loopwright_service.problems import Refusal
+from loopwright_store import DatabaseError
+
+PROBES: Final = frozenset({"/healthz", "/readyz"})
+"""Open to all, since load balancers and container engines send no token. They tell only yes or no."""
 
 _LOCAL_HOSTS: Final = ("localhost", "127.0.0.1", "::1")
 _AUTHORITY: Final = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[^:\[\]]+))(?::[0-9]*)?")
 
 
 @dataclass(frozen=True, slots=True)
-class HostGuard:
+class Guard:
     app: ASGIApp
+    keyring: Keyring
     hosts: tuple[str, ...]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        objection = self._objection(scope) if scope["type"] == "http" else None
-        app = self.app if objection is None else problems.respond(403, objection)
+        app = self.app
+        if scope["type"] != "lifespan":
+            try:
+                scope["user"] = await self._admit(scope)
+                _check_address(scope)
+            except Refusal as refusal:
+                app = problems.refused(refusal)
+            except DatabaseError as error:
+                app = problems.unavailable(error)
         await app(scope, receive, send)
 
-    def _objection(self, scope: Scope) -> str | None:
+    async def _admit(self, scope: Scope) -> Caller | None:
         headers = Headers(scope=scope)
+        if scope["path"] in PROBES:
+            # In this order, so that a probe from this machine is answered while the database is down.
+            if (objection := self._objection(scope, headers)) and not await self.keyring.is_required():
+                raise objection
+            return None
+        if await self.keyring.is_required():
+            return await self._bearer(headers)
+        if objection := self._objection(scope, headers):
+            raise objection
+        return LOCAL_USER
+
+    async def _bearer(self, headers: Headers) -> Caller:
+        scheme, _, secret = headers.get("authorization", "").strip().partition(" ")
+        if scheme.lower() != "bearer":
+            detail = "send the header `Authorization: Bearer TOKEN`; `loopwright token create` makes a token"
+            raise Refusal(401, f"this service needs a token: {detail}", {"WWW-Authenticate": "Bearer"})
+        if caller := await self.keyring.find(secret.strip()):
+            return caller
+        detail = "the token is unknown or has been revoked; `loopwright token create` makes another"
+        raise Refusal(401, detail, {"WWW-Authenticate": 'Bearer error="invalid_token"'})
+
+    def _objection(self, scope: Scope, headers: Headers) -> Refusal | None:
         authority = headers.get("host", "").lower()
         listening_on = (scope.get("server") or ())[:1]
         ours = {host.lower() for host in (*_LOCAL_HOSTS, *listening_on, *self.hosts)}
         match = _AUTHORITY.fullmatch(authority)
         if match is None or (match["address"] or match["name"]) not in ours:
-            return f"the Host {authority!r} is not this service's; reach it as localhost or 127.0.0.1"
+            advice = "reach it as localhost or 127.0.0.1, or turn on tokens with `loopwright token create`"
+            return Refusal(403, f"the Host {authority!r} is not this service's; {advice}")
         origin = headers.get("origin")
         if origin is not None and origin.lower() not in (f"http://{authority}", f"https://{authority}"):
-            return f"the Origin {origin!r} is foreign; only this service's own pages may call it from a browser"
+            advice = "only this service's own pages may call it from a browser"
+            return Refusal(403, f"the Origin {origin!r} is foreign; {advice}")
         return None
+
+
+def _check_address(scope: Scope) -> None:
+    """PostgreSQL's text cannot hold a NUL, so none may reach a query."""
+    if "\0" in scope["path"] or b"%00" in scope["query_string"]:
+        raise Refusal(400, "the URL holds a NUL character (%00); leave it out")

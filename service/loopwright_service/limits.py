@@ -1,9 +1,11 @@
 """The service's limits and defaults. docs/security.md states them."""
 
 import math
+from contextlib import AbstractContextManager
 from typing import Final
 
 from loopwright_compiler import Problem
+from loopwright_compiler.language import effort
 from loopwright_compiler.problem import typical_extents
 from loopwright_service.problems import Refusal
 
@@ -13,6 +15,9 @@ BODY_PUNCTUATION: Final = 200_000
 
 READER_BODY_BYTES: Final = 1 << 20
 """Sample inputs are of no use to a caller who may not queue a job."""
+
+READING_SECONDS: Final = 0.5
+"""Of processor time, to read a request's operator and prove its bounds. Real ones take a hundredth of it."""
 
 TENSOR_BYTES: Final = 16 << 30
 STAGE_ELEMENTS: Final = 1 << 38
@@ -33,9 +38,14 @@ RETRY_SECONDS: Final = 5 * 60
 """For this long after a job fails, a miss reports that job instead of queueing another."""
 
 
+def reading() -> AbstractContextManager[None]:
+    """For all work on a caller's text. Not for a stored one: what was accepted once must always be shown."""
+    return effort.limited(READING_SECONDS)
+
+
 def check_job(problem: Problem) -> None:
     """Refuse a job that needs too much memory or work, with its ranges at their largest."""
-    problem = getattr(problem, "largest", problem)
+    problem = problem.largest
     operator = problem.operator
     shapes = (*(problem.input_shapes[tensor.name] for tensor in operator.inputs), *problem.result_shapes)
     # NumPy refuses an empty array too, if its other dimensions are vast.

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
 from loopwright_runtime.errors import OperatorError
-from loopwright_store import DatabaseError
+from loopwright_store import DatabaseError, IdempotencyError, QueueFullError, UnknownSchemaError
 
 MEDIA_TYPE: Final = "application/problem+json"
 
@@ -54,17 +54,30 @@ def respond(status: int, detail: str, headers: Mapping[str, str] | None = None, 
     return Response(document.model_dump_json(exclude_none=True), status, headers, MEDIA_TYPE)
 
 
+def refused(refusal: Refusal) -> Response:
+    return respond(refusal.status_code, refusal.detail, refusal.headers, **refusal.members)
+
+
+def unavailable(error: DatabaseError) -> Response:
+    """The cause names the database's host and user, and the caller may be anyone."""
+    _log.error("%s", error)
+    cause = "is from a newer release" if isinstance(error, UnknownSchemaError) else "cannot be used at present"
+    return respond(503, f"the database {cause}; the service's log has the details", {"Retry-After": "5"})
+
+
 def install(app: FastAPI) -> None:
     app.exception_handler(Refusal)(_refusal)
     app.exception_handler(HTTPException)(_routing_error)
     app.exception_handler(RequestValidationError)(_invalid_request)
     app.exception_handler(OperatorError)(_bad_operator)
+    app.exception_handler(QueueFullError)(_queue_full)
+    app.exception_handler(IdempotencyError)(_key_reused)
     app.exception_handler(DatabaseError)(_database_error)
     app.exception_handler(Exception)(_bug)
 
 
 async def _refusal(_: Request, error: Refusal) -> Response:
-    return respond(error.status_code, error.detail, error.headers, **error.members)
+    return refused(error)
 
 
 async def _routing_error(request: Request, error: HTTPException) -> Response:
@@ -104,9 +117,16 @@ async def _bad_operator(_: Request, error: OperatorError) -> Response:
     return respond(422, str(error), line=error.line, column=error.column)
 
 
+async def _queue_full(_: Request, error: QueueFullError) -> Response:
+    return respond(429, str(error), {"Retry-After": "30"})
+
+
+async def _key_reused(_: Request, error: IdempotencyError) -> Response:
+    return respond(422, str(error))
+
+
 async def _database_error(_: Request, error: DatabaseError) -> Response:
-    _log.error("%s", error)
-    return respond(503, str(error), {"Retry-After": "5"})
+    return unavailable(error)
 
 
 async def _bug(_: Request, error: Exception) -> Response:

@@ -23,7 +23,7 @@ class Census:
         """Read from an index alone."""
         with self._database.read() as session:
             rows = session.execute(select(JobRow.state, func.count()).group_by(JobRow.state))
-            return {state: count for state, count in rows}
+            return dict(rows.all())
 
     def backlogs(self) -> dict[str, Backlog]:
         """The queued jobs, by the instruction set that they wait for, or by its family while any would do."""

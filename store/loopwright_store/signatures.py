@@ -21,8 +21,7 @@ class Signatures:
     def of(self, artifacts: Iterable[str]) -> dict[str, str]:
         """By hash, for those that are signed."""
         query = select(SignatureRow.artifact, SignatureRow.signature).where(SignatureRow.artifact.in_(set(artifacts)))
-        with self._database.read() as session:
-            return {row.artifact: row.signature for row in session.execute(query)}
+        return {row.artifact: row.signature for row in self._database.query(query)}
 
     def get(self, artifact: str) -> str | None:
         return self.of([artifact]).get(artifact)

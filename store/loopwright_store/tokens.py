@@ -1,6 +1,7 @@
 """Bearer tokens. Only a hash of each is kept."""
 
 import hashlib
+import re
 import secrets
 from dataclasses import dataclass
 from datetime import datetime
@@ -34,6 +35,11 @@ class Token:
 def token_digest(secret: str) -> str:
     """A secret holds 192 random bits, so neither salt nor a slow hash would add anything."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def without_secret(text: str) -> str:
+    """The id of a whole token. Any other text stays as it is."""
+    return re.sub(r"lw_([0-9a-f]{12})_\w*", r"\1", text)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,16 +2,20 @@
 
 import ipaddress
 import logging
+import os
 import signal
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Final
 
+from loopwright._cli import signing_keys
 from loopwright._cli.failures import UsageError
 from loopwright_runtime.cuda.target import AnyTarget
 from loopwright_runtime.errors import ServiceError, TargetError
 from loopwright_runtime.host import tuning_target
+from loopwright_workers import logs
 from loopwright_workers.hardware import require_tunable
 
 # Requests may wait minutes for a kernel, and must not hold up a shutdown.
@@ -20,8 +24,19 @@ _SHUTDOWN_SECONDS: Final = 2
 _log: Final = logging.getLogger("loopwright.service")
 
 
+def prepare(signing_key: Path | None, log_format: str) -> None:
+    """Both settings travel in the environment, which a server's workers inherit."""
+    os.environ[logs.FORMAT_VARIABLE] = log_format
+    logs.configure()
+    if signing_key is not None:
+        from loopwright_workers.jobs import signer
+
+        _log.info("signing artifacts for the public key %s", signing_keys.read(signing_key).public)
+        os.environ[signer.KEY_VARIABLE] = str(signing_key.absolute())
+
+
 def serve(host: str, port: int, workers: int, target_names: Sequence[str]) -> None:
-    address = _loopback(host)
+    address = _address(host)
     if target_names and not workers:
         raise UsageError("--target is for the local workers, and --workers 0 starts none; leave one of them out")
     with _until_stopped(), ExitStack() as stack:
@@ -37,18 +52,24 @@ def serve(host: str, port: int, workers: int, target_names: Sequence[str]) -> No
 
         import uvicorn
 
+        from loopwright._cli.stores import opened_store
         from loopwright_service import create_app
-        from loopwright_store import Store, StoreError
+        from loopwright_workers.jobs import signer
         from loopwright_workers.jobs.fleet import local_workers
 
-        try:
-            store = stack.enter_context(Store())
-        except StoreError as error:
-            raise ServiceError(str(error)) from None
+        store = stack.enter_context(opened_store())
+        has_tokens = bool(store.tokens.all())
+        if not address.is_loopback and not has_tokens:
+            raise UsageError(
+                f"cannot listen on {host!r}: without tokens the service listens only on a loopback address "
+                "(127.0.0.1, ::1 or localhost); make one first with: loopwright token create NAME"
+            )
+        if not workers and os.environ.get(signer.KEY_VARIABLE):
+            _log.warning("only workers sign, and --workers 0 starts none; give the signing key to them instead")
         for target in targets:
             stack.enter_context(local_workers(store.url, target, workers))
         settings = uvicorn.Config(
-            create_app(store, is_stopping=lambda: server.should_exit),
+            create_app(store, require_tokens=has_tokens, is_stopping=lambda: server.should_exit),
             log_config=None,
             log_level="warning",
             access_log=False,
@@ -57,7 +78,7 @@ def serve(host: str, port: int, workers: int, target_names: Sequence[str]) -> No
         with _port_errors(host, port):
             listener.listen(settings.backlog)
         name = f"[{address}]" if address.version == 6 else address
-        _log.info("listening on http://%s:%d, with the database %s", name, listener.getsockname()[1], store.url)
+        _log.info("listening on http://%s:%d, with the database %s", name, listener.getsockname()[1], store.name)
         server: uvicorn.Server = uvicorn.Server(settings)
         server.run([listener])
 
@@ -90,22 +111,17 @@ def _tunable(name: str, threads: int | None = None, device: int | None = None) -
 @contextmanager
 def _until_stopped() -> Iterator[None]:
     """SIGTERM and Ctrl-C both unwind the block, and are a normal end."""
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    logging.getLogger("loopwright").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         yield
 
 
-def _loopback(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    with suppress(ValueError):
-        address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
-        if address.is_loopback:
-            return address
-    raise UsageError(
-        f"cannot listen on {host!r}: the service has no access control, so it listens only on a loopback address "
-        "(127.0.0.1, ::1 or localhost); reach it from elsewhere through an SSH tunnel"
-    )
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    try:
+        return ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+    except ValueError:
+        advice = "without tokens it listens only on a loopback address, and with them on any, such as 0.0.0.0"
+        raise UsageError(f"cannot listen on {host!r}, which is no IP address; {advice}") from None
 
 
 @contextmanager

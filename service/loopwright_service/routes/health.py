@@ -1,8 +1,10 @@
-"""Probes, and the front page."""
+"""Probes, metrics, and the front page."""
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from loopwright_service import answers
+from loopwright_service.access import Reader
 from loopwright_service.routes.state import TheStore
 
 router = APIRouter(tags=["health"])
@@ -21,6 +23,12 @@ def check_ready(store: TheStore) -> answers.Health:
     return answers.Health(status="ok")
 
 
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+def get_metrics(_: Reader, request: Request) -> Response:
+    """For Prometheus: this process's requests, and the fleet's queues, workers and jobs."""
+    return Response(generate_latest(request.app.state.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
 @router.get("/", include_in_schema=False)
-async def front_page(request: Request) -> dict[str, str]:
+async def front_page(_: Reader, request: Request) -> dict[str, str]:
     return {"name": request.app.title, "version": request.app.version, "schema": request.app.openapi_url}

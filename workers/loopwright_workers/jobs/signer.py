@@ -28,5 +28,5 @@ def signature(key: signing.PrivateKey, artifact: Artifact) -> str:
 def _key(path: str) -> signing.PrivateKey:
     try:
         return signing.PrivateKey.read(Path(path))
-    except (OSError, ValueError) as error:
-        raise TuningError(f"cannot sign with the file that {KEY_VARIABLE} names: {error}") from None
+    except ValueError as error:
+        raise TuningError(f"{KEY_VARIABLE}: {error}") from None
