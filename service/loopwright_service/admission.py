@@ -1,16 +1,16 @@
 """From a request to a job, refusing whatever can be seen to be wrong without compiling."""
 
 import logging
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Final
 
 from loopwright_compiler import Problem
+from loopwright_runtime.sizes import SizeRange, ends
 from loopwright_service import limits, sources
 from loopwright_service.fleet import Fleet
 from loopwright_service.problems import Refusal
-from loopwright_service.requests import NewJob, SearchSettings
+from loopwright_service.requests import KernelKey, NewJob, SearchSettings
 from loopwright_store import Job, JobRequest, Key, Store
 
 _log: Final = logging.getLogger("loopwright.service")
@@ -24,24 +24,44 @@ class Order:
     request: JobRequest
 
 
-def read(store: Store, fleet: Fleet, body: NewJob) -> Order:
-    source = body.source if body.operator is None else posted_source(store, body.operator, missing_status=422)
+def identify(store: Store, body: KernelKey) -> tuple[str, Key]:
+    """The operator's text and the key, with its hardware as it was given. Its sizes have not been checked."""
+    source = body.source if body.operator is None else posted_source(store, body.operator, 422)
     assert source is not None
-    problem = sources.specialized(source, tuple(body.sizes.items()), frozenset(body.constant))
+    with limits.reading():
+        operator = sources.parse(source)
+    defaults = {each.size.name: each.default for each in operator.sizes if each.default is not None}
+    sizes = defaults | {name: ends(size) for name, size in body.sizes.items()}
+    return source, Key(operator.id, sizes, body.target, body.threads, tuple(body.constant), body.numerics, body.chip)
+
+
+def identify_soundly(store: Store, body: KernelKey) -> tuple[str, Key]:
+    with limits.reading():
+        source, key = identify(store, body)
+        sources.specialized(source, key)
+    return source, key
+
+
+def read(store: Store, fleet: Fleet, body: NewJob) -> Order:
+    with limits.reading():
+        source, key = identify(store, body)
+        problem = sources.specialized(source, key)
     _check_ranges(problem, body)
-    key = Key(problem.operator.id, problem.sizes, body.target, body.threads, problem.constant, body.numerics, body.chip)
     ranges = {name: (low, high) for name, (low, high) in body.ranges.items()}
     search = body.model_dump(include=set(SearchSettings.model_fields), exclude_defaults=True)
     request = JobRequest(
         fleet.place(key), source, body.budget_seconds, body.priority, ranges, body.inputs, problem.operator.name, search
     )
-    return Order(problem, request)
+    weights = {name: size.weights for name, size in body.sizes.items() if isinstance(size, SizeRange) and size.weights}
+    return Order(problem, replace(request, weights=weights))
 
 
 def admit(store: Store, order: Order) -> JobRequest:
     """The request, ready to be queued. Only tuning is limited: a kernel of any size that is stored is served."""
-    _check_memory(order.problem)
-    store.operators.add(sources.stored(order.request.source))
+    with limits.reading():
+        limits.check_job(order.problem)
+        operator = sources.stored(order.request.source)
+    store.operators.add(operator)
     return order.request
 
 
@@ -57,7 +77,9 @@ def _warn_once(message: str) -> None:
     _log.warning("%s", message)
 
 
+@lru_cache(maxsize=1024)
 def posted_source(store: Store, operator_id: str, missing_status: int) -> str:
+    """The first text of an id never changes."""
     operator = store.operators.get(operator_id)
     if operator is None:
         raise Refusal(missing_status, f"there is no operator {operator_id!r}; POST its source to /v1/operators first")
@@ -70,18 +92,3 @@ def _check_ranges(problem: Problem, body: NewJob) -> None:
     for name in body.ranges:
         if name not in names:
             raise Refusal(422, f"ranges: {operator.name} has no input {name!r}; it has {', '.join(names) or 'none'}")
-
-
-def _check_memory(problem: Problem) -> None:
-    tensors = (*problem.operator.inputs, *problem.operator.results)
-    shapes = (*(problem.input_shapes[tensor.name] for tensor in problem.operator.inputs), *problem.result_shapes)
-    # NumPy refuses an empty array too, if its other dimensions are vast.
-    total = sum(
-        tensor.dtype.bytes * math.prod(filter(None, shape)) for tensor, shape in zip(tensors, shapes, strict=True)
-    )
-    if total > limits.TENSOR_BYTES:
-        raise Refusal(
-            422,
-            f"the inputs and results span {-(-total >> 30):,} GiB of memory, and the limit for a job is "
-            f"{limits.TENSOR_BYTES >> 30} GiB; tune at smaller sizes",
-        )

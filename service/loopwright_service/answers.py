@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from loopwright_service.requests import SearchSettings
-from loopwright_store import Ending, JobState, Outcome
+from loopwright_store import Ending, JobState, Outcome, WinnerState
 
 
 class Tensor(BaseModel):
@@ -32,11 +32,18 @@ class Operator(BaseModel):
     warnings: list[Remark]
 
 
+class Range(BaseModel):
+    """Both ends are included."""
+
+    min: int
+    max: int
+
+
 class Keyed(BaseModel):
     """What identifies a kernel. Until a worker settles it, a job's target may be `cpu` or `cuda`."""
 
     operator: str
-    sizes: dict[str, int]
+    sizes: dict[str, int | Range]
     target: str
     chip: str | None
     threads: int | None = Field(description="Null until a worker settles it. For a GPU, 1.")
@@ -48,6 +55,12 @@ class Best(BaseModel):
     artifact: str = Field(description="The SHA-256 of the `.lwk` file.")
     seconds: float
     schedule: str
+    signature: str | None = Field(default=None, description="Over the hash and the key, if the workers sign.")
+
+
+class Weights(BaseModel):
+    values: list[int]
+    weights: list[float]
 
 
 class Job(Keyed, SearchSettings):
@@ -62,10 +75,12 @@ class Job(Keyed, SearchSettings):
     budget_seconds: float
     spent_seconds: float
     ranges: dict[str, list[int | float]]
+    weights: dict[str, Weights] = Field(description="For each range of sizes that has them, the values seen most.")
     has_inputs: bool
     attempt: int
     worker: str | None
     trials: int
+    failures: dict[str, int] = Field(description="The trials that gave no time, counted by outcome.")
     best: Best | None
     plain_seconds: float | None
     default_seconds: float | None
@@ -85,11 +100,30 @@ class Trial(BaseModel):
     elapsed_seconds: float = Field(description="The time that the job had spent when the trial ended.")
 
 
-class Kernel(Keyed, Best):
-    match: Literal["exact", "compatible"] = Field(description="Whether it was tuned on the chip model that is wanted.")
+class _Stored(Keyed, Best):
+    held: bool = Field(description="Whether a rollback keeps it in place.")
     compiler_version: str
     evidence: dict[str, Any] = Field(description="How it was checked and timed.")
     job: str = Field(description="The id of the job that found it.")
+    created_at: datetime
+
+
+class Kernel(_Stored):
+    """Its key is the one that it is stored under, whose ranges may be wider than the sizes that were asked for."""
+
+    match: Literal["exact", "compatible"] = Field(description="Whether it was tuned on the chip model that is wanted.")
+    tuning: str | None = Field(description="With `exact_sizes`, the id of the live job for those sizes.")
+
+
+class Winner(_Stored):
+    state: WinnerState
+
+
+class Revocation(BaseModel):
+    artifact: str | None
+    compiler_version: str | None
+    reason: str
+    unseated: int = Field(description="How many present winners it put out of service.")
     created_at: datetime
 
 
@@ -121,6 +155,14 @@ class Jobs(_Page):
 
 class Trials(_Page):
     items: list[Trial]
+
+
+class Winners(_Page):
+    items: list[Winner]
+
+
+class Revocations(_Page):
+    items: list[Revocation]
 
 
 class Workers(_Page):

@@ -1,7 +1,9 @@
 """What a request leaves unsaid about hardware, filled in from the workers that have registered."""
 
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from loopwright_service.problems import Refusal
 from loopwright_service.requests import GPU_TARGETS
@@ -17,8 +19,13 @@ class Fleet:
     @staticmethod
     def read(store: Store) -> "Fleet":
         workers = sorted(store.workers.all(), key=lambda worker: worker.heartbeat_at, reverse=True)
-        living = tuple(worker.hardware for worker in workers if worker.alive)
-        return Fleet(living, tuple(worker.hardware for worker in workers if not worker.alive))
+        living = dict.fromkeys(worker.hardware for worker in workers if worker.alive)
+        return Fleet(tuple(living), tuple(dict.fromkeys(worker.hardware for worker in workers if not worker.alive)))
+
+    @staticmethod
+    def recent(store: Store) -> "Fleet":
+        """As it was up to a second ago."""
+        return _read_once(store, int(time.monotonic()))
 
     def place(self, key: Key) -> Key:
         """Settle a key by the living workers. It stays open if none is of its kind."""
@@ -30,14 +37,19 @@ class Fleet:
         return replace(key, isa=isa, threads=key.threads or min(hardware.threads for hardware in suitable))
 
     def choose(self, key: Key, winners: Sequence[Winner]) -> Winner | None:
-        """The winner to serve, of those that match a key. With no living worker, those that are gone decide."""
+        """The winner to serve, of those that cover a key. With no living worker, those that are gone decide."""
         known = {hardware.isa for hardware in self.gone}
         winners = [winner for winner in winners if winner.key.isa in known] or winners
         if not winners:
             return None
         isa = _only_kind("kernels are stored for", (winner.key.isa for winner in winners))
         threads = next((hardware.threads for hardware in self.gone if hardware.isa == isa), None)
-        return max(winners, key=lambda each: (each.key.threads == threads, self.is_exact(key, each), each.key.threads))
+
+        def merit(each: Winner) -> tuple[int, ...]:
+            fit = each.key.threads == threads, each.held, -each.key.breadth
+            return *fit, self.is_exact(key, each), each.key.threads or 0
+
+        return max(winners, key=merit)
 
     def is_exact(self, key: Key, winner: Winner) -> bool:
         """Whether the winner was tuned on the chip that the key names, or else on one of the workers'."""
@@ -53,6 +65,11 @@ class Fleet:
         wanted = _describe(key.isa, key.threads, " or more threads")
         present = sorted({_describe(hardware.isa, hardware.threads) for hardware in self.living})
         return f"waiting for a worker for {wanted}; registered: {', '.join(present) or 'none'}"
+
+
+@lru_cache(maxsize=1)
+def _read_once(store: Store, second: int) -> Fleet:
+    return Fleet.read(store)
 
 
 def _describe(isa: str, threads: int | None, unit: str = "") -> str:

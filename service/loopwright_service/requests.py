@@ -4,13 +4,25 @@ import base64
 from math import isfinite
 from typing import Annotated, Final, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
 
+from loopwright_runtime import library
 from loopwright_runtime.cuda.target import ARCHITECTURES
 from loopwright_runtime.names import as_identifier
+from loopwright_runtime.numerics import DEFAULT_NUMERICS, NUMERICS
+from loopwright_runtime.sizes import MOST_SEEN_VALUES, Size, read_size
 from loopwright_runtime.target import INSTRUCTION_SETS
 from loopwright_service import limits
-from loopwright_store import DEFAULT_NUMERICS, JobState, Outcome
+from loopwright_store import JobState, Outcome
 
 GPU_TARGETS: Final = ("cuda", *ARCHITECTURES)
 
@@ -31,9 +43,20 @@ def _bound(value: object) -> float:
     raise ValueError("a bound is a finite float, or an integer of up to 64 bits")
 
 
+def _size(value: object) -> Size:
+    if isinstance(value, str | list):
+        raise ValueError('must be a whole number, or a range such as {"min": 1, "max": 512}')
+    return read_size(value)
+
+
+def _trimmed(text: object) -> object:
+    return text.strip() if isinstance(text, str) else text
+
+
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Identifier = Annotated[str, AfterValidator(as_identifier)]
-Size = Annotated[int, Field(ge=0, le=_INT64_MAX)]
+Count = Annotated[int, Field(ge=0, le=_INT64_MAX)]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), BeforeValidator(_trimmed), AfterValidator(str.lower)]
 Bound = Annotated[int | float, BeforeValidator(_bound)]
 Range = Annotated[list[Bound], Field(min_length=2, max_length=2), AfterValidator(_ordered)]
 
@@ -42,8 +65,21 @@ class _Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
 
+class WeightedRange(_Body):
+    """Both ends are included."""
+
+    min: Count
+    max: Count
+    values: list[Count] | None = Field(None, max_length=MOST_SEEN_VALUES, description="Those that are seen most.")
+    weights: list[Annotated[float, Field(ge=0)]] | None = Field(None, description="How often each of them is seen.")
+
+
+GivenSize = Annotated[Size, PlainValidator(_size, json_schema_input_type=Count | WeightedRange)]
+Source = Annotated[str, AfterValidator(library.expand)]
+
+
 class NewOperator(_Body):
-    source: str = Field(description="The operator's text.")
+    source: Source = Field(description="The operator's text, or `lib:NAME`.")
 
 
 class SearchSettings(BaseModel):
@@ -52,21 +88,21 @@ class SearchSettings(BaseModel):
     stop_early: bool = Field(True, description="Whether to end before the budget once nothing has improved for long.")
 
 
-class NewJob(_Body, SearchSettings):
-    source: str | None = Field(None, description="The operator's text.")
+class KernelKey(_Body):
+    """What identifies a kernel."""
+
+    source: Source | None = Field(None, description="The operator's text, or `lib:NAME`.")
     operator: Name | None = Field(None, description="Instead of `source`, the id of a posted operator.")
-    sizes: dict[Identifier, Size] = Field({}, description="Every size that has no default.")
+    sizes: dict[Identifier, GivenSize] = Field({}, description="A number or a range for each size without a default.")
     target: str = Field(
         "cpu", description="An instruction set, or `cpu` or `cuda` for the workers' own.", examples=[*_TARGETS]
     )
     chip: Name | None = Field(None, description="The chip model whose kernels are preferred; by default the workers'.")
     threads: int | None = Field(None, ge=1, le=limits.THREADS, description="For CPUs; by default the workers'.")
     constant: list[Identifier] = Field([], description="Inputs that stay the same between calls, and may be repacked.")
-    numerics: str = DEFAULT_NUMERICS
-    budget_seconds: float = Field(limits.DEFAULT_BUDGET_SECONDS, gt=0, le=limits.BUDGET_SECONDS)
-    priority: int = Field(0, ge=-limits.PRIORITY, le=limits.PRIORITY, description="Higher runs first.")
-    ranges: dict[Identifier, Range] = Field({}, description="The lowest and highest test value, by input.")
-    inputs: bytes | None = Field(None, description="Sample inputs to check and time on: an `.npz` file in base64.")
+    numerics: str = Field(
+        DEFAULT_NUMERICS, description="With `fixed`, all kernels give the same bits.", examples=[*NUMERICS]
+    )
 
     @field_validator("target")
     @classmethod
@@ -78,22 +114,9 @@ class NewJob(_Body, SearchSettings):
     @field_validator("numerics")
     @classmethod
     def _known_numerics(cls, numerics: str) -> str:
-        if numerics != DEFAULT_NUMERICS:
-            raise ValueError(f"{numerics!r} is not supported; leave it out, or give {DEFAULT_NUMERICS!r}")
+        if numerics not in NUMERICS:
+            raise ValueError(f"{numerics!r} is not supported; give {' or '.join(map(repr, NUMERICS))}")
         return numerics
-
-    @field_validator("inputs", mode="before")
-    @classmethod
-    def _decoded(cls, text: object) -> bytes | None:
-        if text is None:
-            return None
-        if isinstance(text, str):
-            try:
-                # The base64 command wraps its lines.
-                return base64.b64decode(text.replace("\r", "").replace("\n", ""), validate=True)
-            except ValueError:
-                pass
-        raise ValueError("give the bytes of an .npz file as a string in base64")
 
     @model_validator(mode="after")
     def _one_operator(self) -> Self:
@@ -111,23 +134,75 @@ class NewJob(_Body, SearchSettings):
         return self
 
 
+class NewJob(KernelKey, SearchSettings):
+    budget_seconds: float = Field(limits.DEFAULT_BUDGET_SECONDS, gt=0, le=limits.BUDGET_SECONDS)
+    priority: int = Field(0, ge=-limits.PRIORITY, le=limits.PRIORITY, description="Higher runs first.")
+    ranges: dict[Identifier, Range] = Field({}, description="The lowest and highest test value, by input.")
+    inputs: bytes | None = Field(None, description="Sample inputs to check and time on: an `.npz` file in base64.")
+
+    @field_validator("inputs", mode="before")
+    @classmethod
+    def _decoded(cls, text: object) -> bytes | None:
+        if text is None:
+            return None
+        if isinstance(text, str):
+            try:
+                # The base64 command wraps its lines.
+                return base64.b64decode(text.replace("\r", "").replace("\n", ""), validate=True)
+            except ValueError:
+                pass
+        raise ValueError("give the bytes of an .npz file as a string in base64")
+
+
 class WantedKernel(NewJob):
     """The budget, priority, ranges, inputs and the search's settings are for the job that a miss queues."""
 
     wait_seconds: float = Field(0, ge=0, le=limits.WAIT_SECONDS, description="On a miss, how long to wait.")
+    queue: bool = Field(True, description="If false, nothing is queued, and a miss is a 404.")
+    exact_sizes: bool = Field(False, description="Have these very sizes tuned, even if a range serves them meanwhile.")
 
 
-class _Paging(BaseModel):
+class HistoryPage(KernelKey):
+    cursor: str | None = Field(None, pattern="^[0-9]{1,18}$", description="The `next` of the page before.")
+    limit: int = Field(limits.DEFAULT_PAGE_ITEMS, ge=1, le=limits.PAGE_ITEMS)
+
+    @property
+    def position(self) -> int | None:
+        return None if self.cursor is None else int(self.cursor)
+
+
+class Rollback(KernelKey):
+    artifact: Sha256 | None = Field(None, description="One of the key's winners; by default that before the present.")
+
+
+class NewRevocation(_Body):
+    artifact: Sha256 | None = None
+    compiler_version: Annotated[Name, BeforeValidator(_trimmed)] | None = None
+    reason: str = Field(min_length=1, max_length=1000, description="Shown to all who ask for it later.")
+
+    @model_validator(mode="after")
+    def _one_subject(self) -> Self:
+        if (self.artifact is None) == (self.compiler_version is None):
+            raise ValueError("give exactly one of artifact (a SHA-256) and compiler_version")
+        return self
+
+
+class Paging(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     cursor: int | None = Field(None, ge=0, le=_INT64_MAX, description="The `next` of the page before.")
     limit: int = Field(limits.DEFAULT_PAGE_ITEMS, ge=1, le=limits.PAGE_ITEMS)
 
 
-class JobFilter(_Paging):
+class JobFilter(Paging):
     state: JobState | None = None
     operator: Name | None = Field(None, description="An operator's id.")
 
 
-class TrialFilter(_Paging):
+class KernelFilter(Paging):
+    operator: Name | None = Field(None, description="An operator's id.")
+    held: bool | None = None
+
+
+class TrialFilter(Paging):
     outcome: Outcome | None = None

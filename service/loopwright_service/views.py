@@ -1,12 +1,13 @@
 """From the store's records to answers."""
 
+from dataclasses import asdict
 from typing import Any
 
 from loopwright_compiler.language import tree
 from loopwright_runtime.errors import ScheduleError
 from loopwright_service import answers, sources
 from loopwright_service.fleet import Fleet
-from loopwright_store import Job, Key, Page, Trial, Winner, Worker
+from loopwright_store import Job, Key, Page, Revocation, Trial, Winner, Worker
 
 
 def operator(source: str) -> answers.Operator:
@@ -45,10 +46,15 @@ def job(record: Job, fleet: Fleet, source: str | None = None) -> answers.Job:
         budget_seconds=record.budget_seconds,
         spent_seconds=record.spent_seconds,
         ranges={name: list(bounds) for name, bounds in record.ranges.items()},
+        weights={
+            name: answers.Weights(values=list(seen), weights=list(seen.values()))
+            for name, seen in record.weights.items()
+        },
         has_inputs=record.has_inputs,
         attempt=record.attempt,
         worker=record.worker,
         trials=record.trials,
+        failures=dict(record.failures),
         best=best,
         plain_seconds=record.plain_seconds,
         default_seconds=record.default_seconds,
@@ -76,18 +82,16 @@ def trial(record: Trial, source: str) -> answers.Trial:
     )
 
 
-def kernel(winner: Winner, source: str, exact: bool) -> answers.Kernel:
-    return answers.Kernel(
-        **_key(winner.key),
-        artifact=winner.artifact,
-        seconds=winner.seconds,
-        schedule=sources.in_names_of(source, winner.schedule),
-        match="exact" if exact else "compatible",
-        compiler_version=winner.compiler_version,
-        evidence=dict(winner.evidence),
-        job=winner.job,
-        created_at=winner.created_at,
-    )
+def kernel(record: Winner, source: str, exact: bool, tuning: str | None = None) -> answers.Kernel:
+    return answers.Kernel(**_stored(record, source), match="exact" if exact else "compatible", tuning=tuning)
+
+
+def winner(record: Winner, source: str) -> answers.Winner:
+    return answers.Winner(**_stored(record, source), state=record.state)
+
+
+def revocation(record: Revocation) -> answers.Revocation:
+    return answers.Revocation(**asdict(record))
 
 
 def miss(record: Job, fleet: Fleet) -> answers.Miss:
@@ -115,10 +119,27 @@ def _tensor(tensor: tree.Tensor) -> answers.Tensor:
     return answers.Tensor(name=tensor.name, dtype=tensor.dtype.name, rank=len(tensor.shape))
 
 
+def _stored(record: Winner, source: str) -> dict[str, Any]:
+    return _key(record.key) | {
+        "artifact": record.artifact,
+        "seconds": record.seconds,
+        "schedule": sources.in_names_of(source, record.schedule),
+        "signature": record.signature,
+        "held": record.held,
+        "compiler_version": record.compiler_version,
+        "evidence": record.evidence,
+        "job": record.job,
+        "created_at": record.created_at,
+    }
+
+
 def _key(key: Key) -> dict[str, Any]:
     return {
         "operator": key.operator,
-        "sizes": key.sizes,
+        "sizes": {
+            name: size if isinstance(size, int) else {"min": size[0], "max": size[1]}
+            for name, size in key.sizes.items()
+        },
         "target": key.isa,
         "chip": key.chip,
         "threads": key.threads,

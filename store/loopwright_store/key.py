@@ -2,16 +2,29 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Final
+from typing import Final, TypeAlias
 
 DEFAULT_NUMERICS: Final = "default"
+
+KeySize: TypeAlias = int | tuple[int, int]
+"""A number, or a range with both ends included."""
 
 
 def digest(*parts: object) -> str:
     """A hash of JSON values. Digests are stored, so this encoding may never change."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def bounds(size: int | Sequence[int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def _simplest(size: int | Sequence[int]) -> KeySize:
+    low, high = bounds(size)
+    return low if low == high else (low, high)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +48,7 @@ class Key:
     """
 
     operator: str
-    sizes: Mapping[str, int] = field(hash=False)
+    sizes: Mapping[str, KeySize] = field(hash=False)
     isa: str
     threads: int | None
     constant: tuple[str, ...] = ()
@@ -43,7 +56,7 @@ class Key:
     chip: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "sizes", dict(self.sizes))
+        object.__setattr__(self, "sizes", {name: _simplest(size) for name, size in self.sizes.items()})
         object.__setattr__(self, "constant", tuple(sorted(set(self.constant))))
 
     @property
@@ -54,6 +67,35 @@ class Key:
     def problem(self) -> str:
         """A digest of all but the hardware."""
         return digest(self.operator, self.sizes, self.constant, self.numerics)
+
+    @property
+    def kin(self) -> str:
+        """A digest of all but the sizes and the hardware."""
+        return digest(self.operator, self.constant, self.numerics)
+
+    @property
+    def ranged(self) -> tuple[str, ...]:
+        """The names of the sizes that are ranges."""
+        return tuple(sorted(name for name, size in self.sizes.items() if not isinstance(size, int)))
+
+    @property
+    def breadth(self) -> int:
+        """How many combinations of sizes it serves."""
+        return math.prod(high - low + 1 for low, high in map(bounds, self.sizes.values()))
+
+    def outline(self, ranged: Collection[str]) -> str:
+        """As `problem`, with these sizes left blank. A key that ranges over them covers this one only if they agree."""
+        sizes = {name: None if name in ranged else size for name, size in self.sizes.items()}
+        return digest(self.operator, sizes, self.constant, self.numerics)
+
+    def covers(self, other: "Key") -> bool:
+        """Whether it serves every size that another key of its kin does."""
+        pairs = ((bounds(size), bounds(other.sizes[name])) for name, size in self.sizes.items())
+        return all(ours[0] <= theirs[0] and theirs[1] <= ours[1] for ours, theirs in pairs)
+
+    def could_become(self, other: "Key") -> bool:
+        """Whether the other's hardware is this one's, or what some worker would settle it to."""
+        return self.isa in (other.isa, other.isa.partition(":")[0]) and self.threads in (None, other.threads)
 
     def fits(self, hardware: Hardware) -> bool:
         """Whether a worker on this hardware can tune it."""

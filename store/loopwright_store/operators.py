@@ -13,6 +13,8 @@ class Operators:
 
     def add(self, operator: Operator) -> None:
         """Remember an operator. If its id is known, the first text stays."""
+        if self.get(operator.id):  # Every miss comes by here, and should not wait for the writers' lock.
+            return
         with self._database.write() as session:
             if session.get(OperatorRow, operator.id) is None:
                 session.add(OperatorRow(**asdict(operator), created_at=now(session)))

@@ -1,17 +1,39 @@
 """The best kernel for each key and chip, and those that came before it."""
 
+import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, Final
 
-from sqlalchemy import and_, select, update
+from sqlalchemy import ColumnElement, Select, and_, bindparam, false, or_, select
 from sqlalchemy.orm import Session
 
-from loopwright_store import artifacts, keys, leases
+from loopwright_store import artifacts, keys, leases, revocations, succession
 from loopwright_store.database import Database, now
 from loopwright_store.key import Key
+from loopwright_store.models.access import SignatureRow
 from loopwright_store.models.base import moment
 from loopwright_store.models.jobs import JobRow, TrialRow
-from loopwright_store.models.kernels import KeyRow, WinnerRow
-from loopwright_store.records import Challenger, Lease, Precedent, Winner
+from loopwright_store.models.kernels import ArtifactRow, KeyRow, WinnerRow
+from loopwright_store.records import Challenger, Lease, Page, Precedent, Winner
+from loopwright_store.succession import IS_PRESENT, IS_REVOKED
+
+
+def _selection(is_revoked: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
+    """Plain columns: making objects of them would cost a resolve more than its query does."""
+    winner, key = WinnerRow.__table__.c, KeyRow.__table__.c
+    return (
+        select(*winner, key.sizes, key.isa, key.threads, key.constant, key.numerics)
+        .add_columns(ArtifactRow.compiler_version, SignatureRow.signature, is_revoked.label("is_revoked"))
+        .join_from(WinnerRow, KeyRow)
+        .join_from(WinnerRow, ArtifactRow)
+        .outerjoin(SignatureRow, SignatureRow.artifact == WinnerRow.artifact_sha256)
+    )
+
+
+_ALL: Final = _selection(IS_REVOKED)
+_PRESENT: Final = _selection(false()).where(IS_PRESENT)
+_UNDER_OUTLINES: Final = _PRESENT.where(KeyRow.outline.in_(bindparam("outlines", expanding=True)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,30 +41,46 @@ class Winners:
     _database: Database
 
     def get(self, key: Key) -> Winner | None:
-        """The winner on the key's own chip, or else the latest on another."""
+        """The held winner, or else the one on the key's own chip, or else the latest on another."""
         return next(iter(self.matching(key)), None)
 
     def matching(self, key: Key) -> tuple[Winner, ...]:
-        """The present winners of a key, or of all that an open key could become: its chip first, then the latest."""
-        query = select(WinnerRow).join(KeyRow).where(keys.could_settle(key), WinnerRow.replaced_at.is_(None))
+        """The present winners of a key, or of all that an open key could become, in that order."""
         with self._database.read() as session:
-            rows = sorted(session.scalars(query), key=lambda row: (row.chip != key.chip, -row.id))
-            return tuple(map(_record, rows))
+            return _ranked(key, map(_record, session.execute(_PRESENT.where(keys.could_settle(key)))))
+
+    def covering(self, key: Key) -> tuple[Winner, ...]:
+        """Those and the winners of ranges that cover its sizes: held ones first, then the narrowest, then by chip."""
+        return covering(self._database.query, key)
 
     def history(self, key: Key) -> tuple[Winner, ...]:
         """Every winner that the key has had, on any chip, latest first."""
-        query = select(WinnerRow).join(KeyRow).where(keys.is_key(key)).order_by(WinnerRow.id.desc())
         with self._database.read() as session:
-            return tuple(map(_record, session.scalars(query)))
+            query = _ALL.where(keys.could_settle(key)).order_by(WinnerRow.id.desc())
+            return tuple(map(_record, session.execute(query)))
+
+    def history_page(self, key: Key, *, cursor: int | None = None, limit: int = 100) -> Page[Winner]:
+        return self._page(_ALL.where(keys.could_settle(key)), cursor, limit)
+
+    def page(
+        self, *, operator: str | None = None, held: bool | None = None, cursor: int | None = None, limit: int = 100
+    ) -> Page[Winner]:
+        """The present winners of all keys, latest first."""
+        query = _PRESENT
+        if operator is not None:
+            query = query.where(WinnerRow.operator_id == operator)
+        if held is not None:
+            query = query.where(WinnerRow.held == held)
+        return self._page(query, cursor, limit)
 
     def precedents(self, key: Key, *, same_operator: bool, limit: int) -> tuple[Precedent, ...]:
         """The latest present winners on the key's instruction set: of its operator, or else of all the others."""
-        is_same = KeyRow.operator_id == key.operator
+        is_same = WinnerRow.operator_id == key.operator
         query = (
             select(KeyRow, WinnerRow.chip, TrialRow.knobs)
             .join_from(WinnerRow, KeyRow)
             .outerjoin(TrialRow, and_(TrialRow.job_id == WinnerRow.job_id, TrialRow.number == WinnerRow.trial))
-            .where(WinnerRow.replaced_at.is_(None), KeyRow.isa == key.isa, is_same if same_operator else ~is_same)
+            .where(IS_PRESENT, KeyRow.isa == key.isa, is_same if same_operator else ~is_same)
         )
         with self._database.read() as session:
             rows = session.execute(query.order_by(WinnerRow.id.desc()).limit(limit))
@@ -52,23 +90,26 @@ class Winners:
         """Store a kernel as the winner for the job's key and chip, and as the job's best.
 
         `replaces` is what `get` gave for the job's key, and the challenger beat. If that is no longer the winner, or
-        is or was held, the challenger is dropped, and the answer is None: `get` again. A winner of another chip keeps
-        its place there. Raises `LeaseLostError`.
+        was held, or the key is held on any chip, the challenger is dropped, and the answer is None: `get` again. A
+        winner of another chip keeps its place there. Raises `LeaseLostError` or `RevokedError`.
         """
+        sha256 = hashlib.sha256(challenger.artifact).hexdigest()
         with self._database.write() as session:
             job = leases.renew(session, lease)
-            incumbent = present(session, job)
+            revocations.check(session, challenger.compiler_version, sha256)
             beaten = replaces if replaces is not None and replaces.key.chip == job.chip else None
-            if incumbent is not None:
+            if incumbent := present(session, job):
                 if beaten is None or beaten.id != incumbent.id or beaten.held or incumbent.held:
                     adopt(job, incumbent)
                     return None
-                incumbent.replaced_at = now(session)
-                session.flush()
+                succession.unseat(session, WinnerRow.id == incumbent.id)
+            artifacts.intern(session, sha256, challenger.artifact, challenger.compiler_version)
             row = WinnerRow(
-                key=job.key,
+                key_id=job.key_id,
+                operator_id=job.operator_id,
                 chip=job.chip,
-                artifact=artifacts.intern(session, challenger.artifact, challenger.compiler_version),
+                artifact_sha256=sha256,
+                checked_by=challenger.compiler_version,
                 seconds=challenger.seconds,
                 job_id=job.id,
                 trial=challenger.trial,
@@ -80,31 +121,35 @@ class Winners:
             session.flush()
             adopt(job, row)
             job.best_seconds = row.seconds
-            return _record(row)
+            return record_of(session, row.id)
 
     def withdraw(self, lease: Lease, winner: Winner) -> None:
-        """Stop serving a kernel that has failed a check: held or not, and on every chip. Raises `LeaseLostError`."""
-        with self._database.write() as session:
-            key_id = leases.renew(session, lease).key_id
-            wins = update(WinnerRow).filter_by(key_id=key_id, artifact_sha256=winner.artifact, replaced_at=None)
-            session.execute(wins.values(replaced_at=now(session)))
-            bests = update(JobRow).filter_by(key_id=key_id, best_artifact=winner.artifact)
-            session.execute(bests.values(best_artifact=None, best_seconds=None, best_schedule=None))
+        """Revoke a kernel that has failed a check, held or not. Raises `LeaseLostError`.
 
-    def hold(self, winner: Winner, held: bool = True) -> bool:
-        """Keep a winner in place, or let it be challenged again. False if it has been replaced already."""
+        No earlier winner takes its place, since it may well have the same fault. The job goes on to find one.
+        """
         with self._database.write() as session:
-            row = session.get(WinnerRow, winner.id, with_for_update={"of": WinnerRow})
-            if row is None or row.replaced_at is not None:
-                return False
-            row.held = held
-            return True
+            job = leases.renew(session, lease)
+            revocations.revoke(session, f"it failed a check in job {job.id}", artifact=winner.artifact, fall_back=False)
+
+    def _page(self, query: Select[*tuple[Any, ...]], cursor: int | None, limit: int) -> Page[Winner]:
+        if cursor is not None:
+            query = query.where(WinnerRow.id < cursor)
+        with self._database.read() as session:
+            rows = session.execute(query.order_by(WinnerRow.id.desc()).limit(limit + 1)).all()
+            return Page(tuple(map(_record, rows[:limit])), rows[limit - 1].id if len(rows) > limit else None)
+
+
+def covering(run: keys.Run, key: Key) -> tuple[Winner, ...]:
+    winners = map(_record, run(_UNDER_OUTLINES, {"outlines": keys.outlines(run, key)}))
+    return _ranked(key, (winner for winner in winners if key.could_become(winner.key) and winner.key.covers(key)))
 
 
 def present(session: Session, job: JobRow) -> WinnerRow | None:
-    """The winner for the job's key on the job's chip."""
-    query = select(WinnerRow).where(WinnerRow.key == job.key, WinnerRow.chip == job.chip)
-    return session.scalar(query.where(WinnerRow.replaced_at.is_(None)).with_for_update(of=WinnerRow))
+    """The held winner of the job's key, or else the one on the job's chip."""
+    query = select(WinnerRow).where(WinnerRow.key_id == job.key.id, IS_PRESENT)
+    query = query.where(or_(WinnerRow.held, WinnerRow.chip == job.chip))
+    return session.scalar(query.order_by(WinnerRow.held.desc()).limit(1))
 
 
 def adopt(job: JobRow, winner: WinnerRow) -> None:
@@ -115,12 +160,22 @@ def adopt(job: JobRow, winner: WinnerRow) -> None:
         job.best_schedule = winner.schedule
 
 
-def _record(row: WinnerRow) -> Winner:
+def record_of(session: Session, winner_id: int) -> Winner:
+    return _record(session.execute(_ALL.where(WinnerRow.id == winner_id)).one())
+
+
+def _ranked(key: Key, winners: Iterable[Winner]) -> tuple[Winner, ...]:
+    return tuple(
+        sorted(winners, key=lambda each: (not each.held, each.key.breadth, each.key.chip != key.chip, -each.id))
+    )
+
+
+def _record(row: Any) -> Winner:
     return Winner(
         id=row.id,
-        key=row.key.value(row.chip),
+        key=Key(row.operator_id, row.sizes, row.isa, row.threads, row.constant, row.numerics, row.chip),
         artifact=row.artifact_sha256,
-        compiler_version=row.artifact.compiler_version,
+        compiler_version=row.compiler_version,
         schedule=row.schedule,
         seconds=row.seconds,
         evidence=row.evidence,
@@ -128,4 +183,6 @@ def _record(row: WinnerRow) -> Winner:
         trial=row.trial,
         held=row.held,
         created_at=moment(row.created_at),
+        state="present" if row.replaced_at is None else "revoked" if row.is_revoked else "replaced",
+        signature=row.signature,
     )

@@ -40,21 +40,21 @@ def test_a_challenger_that_did_not_beat_the_present_winner_is_dropped(store):
 def test_a_hold_keeps_the_winner_in_place(store):
     seen_free = win(store, "a")
     lease = start(store)
-    assert store.winners.hold(seen_free)
+    assert store.holds.roll_back(KEY, seen_free.artifact).held
     seen_held = store.winners.get(KEY)
     assert store.winners.promote(lease, challenger("b"), replaces=seen_free) is None
     assert store.winners.promote(lease, challenger("b"), replaces=seen_held) is None
-    assert store.winners.hold(seen_held, False)
+    assert not store.holds.release(KEY).held
     assert store.winners.promote(lease, challenger("b"), replaces=seen_held) is None
     assert store.winners.promote(lease, challenger("b"), replaces=store.winners.get(KEY)) is not None
-    assert not store.winners.hold(seen_free)
+    assert store.holds.release(KEY) is None
 
 
 def test_a_withdrawn_kernel_is_served_on_no_chip_and_is_no_jobs_best(store):
     wrong = win(store, "wrong", ZEN)
     win(store, "wrong", HASWELL)
     right = win(store, "right", replace(ZEN, chip="zen2"))
-    store.winners.hold(wrong)
+    store.holds.roll_back(KEY, wrong.artifact)
     store.winners.withdraw(start(store), wrong)
     assert store.winners.matching(KEY) == (right,)
     assert [job.id for job in store.jobs.page().items if job.best] == [right.job]

@@ -2,7 +2,8 @@
 
 from fastapi import APIRouter
 
-from loopwright_service import admission, answers, sources, views
+from loopwright_service import admission, answers, limits, sources, views
+from loopwright_service.access import Reader, Submitter
 from loopwright_service.bodies import JsonRoute
 from loopwright_service.requests import NewOperator
 from loopwright_service.routes.state import TheStore
@@ -11,13 +12,15 @@ router = APIRouter(prefix="/v1/operators", tags=["operators"], route_class=JsonR
 
 
 @router.post("")
-def add_operator(body: NewOperator, store: TheStore) -> answers.Operator:
+def add_operator(body: NewOperator, _: Submitter, store: TheStore) -> answers.Operator:
     """Check an operator and remember it, so that jobs can name it by its id. Posting it again changes nothing."""
-    store.operators.add(sources.stored(body.source))
+    with limits.reading():
+        operator = sources.stored(body.source)
+    store.operators.add(operator)
     return views.operator(body.source)
 
 
 @router.get("/{operator_id}")
-def get_operator(operator_id: str, store: TheStore) -> answers.Operator:
+def get_operator(operator_id: str, _: Reader, store: TheStore) -> answers.Operator:
     """The first text that was posted with this id."""
     return views.operator(admission.posted_source(store, operator_id, missing_status=404))
