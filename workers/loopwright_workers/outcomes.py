@@ -35,8 +35,11 @@ class Wrong:
 
 @dataclass(frozen=True, slots=True)
 class Crashed:
+    """A process that `was_killed` from outside, as when memory runs out, says nothing about the kernel in it."""
+
     name: ClassVar[OutcomeName] = "crashed"
     detail: str
+    was_killed: bool = False
 
 
 @dataclass(frozen=True, slots=True)

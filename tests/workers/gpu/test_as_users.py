@@ -1,9 +1,9 @@
 """The whole path with the real compiler and search: from Python, from the command line and over HTTP."""
 
-import fcntl
 import json
 import os
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import ml_dtypes
@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright_workers.trials.cores import GpuTurns
+from loopwright_workers.trials.locks import lock_folder
 from tests.client.conftest import home  # noqa: F401
 from tests.client.support import (
     LOOPWRIGHT,
@@ -60,22 +62,20 @@ def test_a_job_stays_queued_until_a_worker_on_the_right_gpu_starts(pycuda, mock_
         assert f"job {miss['job']} is {miss['waiting']}" in Path("log").read_text()
 
         # Other jobs are timing on both GPUs. The worker waits for its own, and not for the other.
-        locks = [Path(os.environ["TMPDIR"], f"loopwright-gpu-0000:0{number}:00.0.lock") for number in (1, 2)]
-        with locks[0].open("w") as first, locks[1].open("w") as second:
-            fcntl.flock(first, fcntl.LOCK_EX)
-            fcntl.flock(second, fcntl.LOCK_EX)
+        first, second = (GpuTurns(Path(lock_folder()), f"0000:0{number}:00.0") for number in (1, 2))
+        with first.turn(), ExitStack() as timing:
+            timing.enter_context(second.turn())
             with started("worker", "--target", "cuda", "--device", "1", log="worker.log"):
                 eventually(lambda: is_waited_for(second))
                 assert http.get(f"/v1/jobs/{miss['job']}").json()["trials"] == 0
-                fcntl.flock(second, fcntl.LOCK_UN)
+                timing.close()
                 found = http.post("/v1/kernels/resolve", json=request | {"wait_seconds": 60})
     assert (found.status_code, found.json()["target"]) == (200, "cuda:sm_80")
     assert "takes jobs for cuda:sm_80, on GPU 1" in Path("worker.log").read_text()
 
 
-def is_waited_for(lock):
-    inode = f":{os.fstat(lock.fileno()).st_ino} "
-    return any("->" in line and inode in line for line in Path("/proc/locks").read_text().splitlines())
+def is_waited_for(gpu):
+    return any(gpu._turns._rivals())
 
 
 def test_the_tune_command_saves_a_kernel_and_names_the_chip(pycuda):

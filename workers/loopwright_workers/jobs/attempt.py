@@ -3,19 +3,32 @@
 import secrets
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Final
 
 from loopwright_compiler import COMPILER_VERSION, translate_schedule
 from loopwright_compiler.language import canonical_source, parse_operator
+from loopwright_compiler.language.tree import Operator
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.cuda.target import AnyTarget
-from loopwright_runtime.errors import ArtifactError, ScheduleError
-from loopwright_store import Challenger, Hardware, JobCancelledError, Lease, Store, TrialResult, Winner
+from loopwright_runtime.errors import ArtifactError, ScheduleError, TuningError
+from loopwright_store import (
+    Challenger,
+    DatabaseUnavailableError,
+    Hardware,
+    Lease,
+    RevokedError,
+    Store,
+    TrialResult,
+    Winner,
+)
 from loopwright_tuner.settings import Settings
 from loopwright_workers.checking import Hints
 from loopwright_workers.hardware import require_tunable
+from loopwright_workers.jobs import signer
+from loopwright_workers.jobs.heartbeat import Heartbeat
 from loopwright_workers.jobs.precedents import recall
 from loopwright_workers.outcomes import Measured
 from loopwright_workers.task import Task
@@ -23,7 +36,7 @@ from loopwright_workers.trials.rig import Rig
 from loopwright_workers.tuning.loop import Plan, Toolchain, tune
 from loopwright_workers.tuning.report import Ending, Entry, Status, Trial
 
-_HEARTBEAT_SECONDS: Final = 0.5
+_REPORT_SECONDS: Final = 0.5
 
 
 def hardware_of(target: AnyTarget) -> Hardware:
@@ -37,6 +50,13 @@ def stored_entry(store: Store, winner: Winner, task: Task) -> Entry:
     artifact = Artifact.from_bytes(store.artifacts.get(winner.artifact) or b"")
     canonical = parse_operator(canonical_source(task.source))
     return Entry(translate_schedule(winner.schedule, canonical, task.problem.operator), artifact)
+
+
+def _translated(schedule: str, source: Operator, destination: Operator) -> str:
+    try:
+        return translate_schedule(schedule, source, destination)
+    except ScheduleError:  # It names a stage or a loop that does not exist, so it has no other form, and is refused.
+        return schedule
 
 
 @dataclass
@@ -57,46 +77,42 @@ class Attempt:
         self._winner: Winner | None = None
         self._numbers: dict[str, int] = {}
         self._granted_seconds = self.lease.job.budget_seconds
-        self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+        self._heartbeat = Heartbeat(self.store, self.lease)
+        self._stored: Entry | None = None
+        self._next_report = 0.0
         self._reported: tuple[float | None, ...] = (None, None, None)
 
     def run(self, rig: Rig, hints: Hints, toolchain: Toolchain, time_plain_loops: bool = False) -> Ending:
         """Leaves the job running, for the caller to end. Raises TuningError, LeaseLostError, or what `watch` does."""
-        # A new seed each time, so that the incumbent meets new inputs.
-        seed = secrets.randbits(31)
-        incumbent = self._incumbent()
-        is_borrowed = self._winner is not None and self._winner.key.chip != self.lease.job.key.chip
-        experience, settings = partial(recall, self.store, self.lease.job), Settings(**self.lease.job.search)
-        plan = Plan(
-            self.task, hints, self.started, seed, incumbent, is_borrowed, experience, time_plain_loops, settings
-        )
-        ending = tune(plan, rig, self, toolchain)
+        try:
+            self.store.revocations.check(COMPILER_VERSION)
+        except RevokedError as error:
+            raise TuningError(str(error)) from None
+        with self._heartbeat:
+            ending = tune(self._plan(hints, time_plain_loops), rig, self, toolchain)
+        if self.store.winners.get(self.lease.job.key) is None:
+            raise TuningError("the job's kernel was revoked while it ran; submit it again")
         self._report_times()
         self.store.queue.report(self.lease, ending=ending)
         return ending
 
     def pulse(self, status: Status) -> float:
         self.status = status
-        if time.monotonic() >= self._next_heartbeat:
-            job = self.store.queue.heartbeat(self.lease)
-            if job.state == "cancelled":
-                raise JobCancelledError(f"job {job.id} was cancelled")
-            self.budget_seconds += job.budget_seconds - self._granted_seconds
-            self._granted_seconds = job.budget_seconds
-            self._report_times()
-            self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+        granted_seconds = self._heartbeat.job().budget_seconds
+        self.budget_seconds += granted_seconds - self._granted_seconds
+        self._granted_seconds = granted_seconds
+        if time.monotonic() >= self._next_report:
+            with suppress(DatabaseUnavailableError):  # The next report makes up for it.
+                self._report_times()
+            self._next_report = time.monotonic() + _REPORT_SECONDS
         self.watch(status)
         return self.budget_seconds
 
     def record(self, trial: Trial) -> None:
         outcome = trial.outcome
         seconds, detail = (outcome.seconds, None) if isinstance(outcome, Measured) else (None, outcome.detail)
-        try:
-            schedule = self._canonical_schedule(trial.schedule)
-        except ScheduleError:  # It names a stage or a loop that does not exist, so it has no other form.
-            schedule = trial.schedule
         result = TrialResult(
-            schedule,
+            self._canonical_schedule(trial.schedule),
             trial.knobs,
             outcome.name,
             seconds,
@@ -117,6 +133,42 @@ class Attempt:
             evidence,
             self._numbers.get(entry.schedule),
         )
+        if entry is not self._stored:  # What came out of the database is not ours to vouch for.
+            signer.vouch_for(self.store, entry.artifact)
+        with suppress(RevokedError):  # Since its trial began. `objection` will say so.
+            return self._promote(challenger)
+        return None
+
+    def withdraw(self) -> None:
+        if self._winner is not None:
+            self.store.winners.withdraw(self.lease, self._winner)
+            self._winner = None
+
+    def objection(self, artifact: Artifact) -> str | None:
+        """Why this kernel may not be served, if so."""
+        try:
+            self.store.revocations.check(artifact.manifest.compiler_version, artifact.sha256)
+        except RevokedError as error:
+            return str(error)
+        return None
+
+    def _plan(self, hints: Hints, time_plain_loops: bool) -> Plan:
+        job, incumbent = self.lease.job, self._incumbent()
+        return Plan(
+            self.task,
+            hints,
+            self.started,
+            seed=secrets.randbits(31),  # A new one each time, so that the incumbent meets new inputs.
+            incumbent=incumbent,
+            is_borrowed=self._winner is not None and self._winner.key.chip != job.key.chip,
+            experience=partial(recall, self.store, job),
+            time_plain_loops=time_plain_loops,
+            settings=Settings(**job.search),
+            starts=tuple(_translated(start, self._canonical, self.task.problem.operator) for start in job.starts),
+            objection=self.objection,
+        )
+
+    def _promote(self, challenger: Challenger) -> Entry | None:
         while (promoted := self.store.winners.promote(self.lease, challenger, replaces=self._winner)) is None:
             usurper = self._incumbent()
             if self._winner is not None and self._winner.held:
@@ -126,20 +178,16 @@ class Attempt:
         self._winner = promoted
         return None
 
-    def withdraw(self) -> None:
-        if self._winner is not None:
-            self.store.winners.withdraw(self.lease, self._winner)
-            self._winner = None
-
     def _incumbent(self) -> Entry | None:
         self._winner = self.store.winners.get(self.lease.job.key)
         try:
-            return None if self._winner is None else stored_entry(self.store, self._winner, self.task)
+            self._stored = None if self._winner is None else stored_entry(self.store, self._winner, self.task)
         except ArtifactError:  # The first kernel replaces it.
             return None
+        return self._stored
 
     def _canonical_schedule(self, schedule: str) -> str:
-        return translate_schedule(schedule, self.task.problem.operator, self._canonical)
+        return _translated(schedule, self.task.problem.operator, self._canonical)
 
     def _report_times(self) -> None:
         status = self.status

@@ -16,6 +16,7 @@ from loopwright_runtime.cuda.target import AnyTarget, GpuTarget
 from loopwright_runtime.errors import Error, ServiceError
 from loopwright_runtime.host import tuning_target
 from loopwright_store import DatabaseError, Store
+from loopwright_workers import logs
 from loopwright_workers.jobs.attempt import hardware_of
 from loopwright_workers.jobs.worker import run_worker
 from loopwright_workers.processes import describe_exit, die_with_parent, spawn
@@ -54,13 +55,19 @@ def local_workers(database_url: str | None, target: AnyTarget, count: int) -> It
 
 def _supervise(url: str, target: AnyTarget, ids: list[str], stopping: threading.Event) -> None:
     """This one thread starts them all, since a child is tied to the life of the thread that started it."""
-    processes = {worker_id: _start(url, target, worker_id) for worker_id in ids}
-    while not stopping.wait(_WATCH_SECONDS):
-        for worker_id, process in processes.items():
-            if (status := process.poll()) is not None:
-                _log.warning("worker %s %s; starting it again", worker_id, describe_exit(status))
-                _retire(url, worker_id)
-                processes[worker_id] = _start(url, target, worker_id)
+    processes: dict[str, subprocess.Popen[bytes]] = {}
+    while True:
+        for worker_id in ids:
+            if worker_id in processes and (status := processes[worker_id].poll()) is not None:
+                del processes[worker_id]
+                _retire(url, worker_id, status)
+            if worker_id not in processes:
+                try:
+                    processes[worker_id] = _start(url, target, worker_id)
+                except OSError as error:  # Whatever took the memory or the processes may give them back.
+                    _log.warning("cannot start a worker: %s", error, extra={"worker": worker_id})
+        if stopping.wait(_WATCH_SECONDS):
+            break
     for process in processes.values():
         process.terminate()
     deadline = time.monotonic() + _SHUTDOWN_SECONDS
@@ -68,8 +75,8 @@ def _supervise(url: str, target: AnyTarget, ids: list[str], stopping: threading.
         with suppress(subprocess.TimeoutExpired):
             process.wait(max(deadline - time.monotonic(), 0))
         process.kill()
-        if process.wait() != 0:
-            _retire(url, worker_id)
+        if status := process.wait():
+            _retire(url, worker_id, status)
 
 
 def _start(url: str, target: AnyTarget, worker_id: str) -> subprocess.Popen[bytes]:
@@ -80,23 +87,26 @@ def _start(url: str, target: AnyTarget, worker_id: str) -> subprocess.Popen[byte
     )
 
 
-def _retire(url: str, worker_id: str) -> None:
+def _retire(url: str, worker_id: str, status: int) -> None:
     """Free its job now, not when the lease runs out."""
+    fate = f"was {describe_exit(status)}" if status < 0 else describe_exit(status)
+    _log.warning("the worker %s", fate, extra={"worker": worker_id})
     try:
         with Store(url) as store:
-            store.workers.retire(worker_id)
+            store.workers.retire(worker_id, fate)
     except DatabaseError as error:
-        _log.warning("%s", error)
+        _log.warning("%s", error, extra={"worker": worker_id})
 
 
 def _main(worker_id: str, settings: str, log_level: str) -> None:
     die_with_parent(signal.SIGTERM)
-    logging.basicConfig(format="%(asctime)s %(message)s")
+    logs.configure()
     _log.setLevel(int(log_level))
     try:
         run_worker(os.environ["LOOPWRIGHT_DATABASE_URL"], tuning_target(*json.loads(settings)), worker_id=worker_id)
     except Error as error:
-        sys.exit(f"worker {worker_id}: {error}")
+        _log.error("%s", error, extra={"worker": worker_id})
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,33 +1,42 @@
 """A worker: takes the jobs for its hardware, one at a time."""
 
+import errno
 import logging
+import os
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Final
 
+from loopwright_compiler import COMPILER_VERSION
 from loopwright_runtime.cuda.target import AnyTarget, GpuTarget
-from loopwright_runtime.errors import Error, ServiceError
-from loopwright_store import DatabaseError, JobCancelledError, Lease, LeaseLostError, Store, Worker
-from loopwright_workers.checking import Hints, load_samples, validate_hints
-from loopwright_workers.jobs.attempt import Attempt, hardware_of
+from loopwright_runtime.errors import ServiceError
+from loopwright_store import (
+    DatabaseError,
+    DatabaseUnavailableError,
+    Lease,
+    LeaseLostError,
+    Store,
+    UnknownSchemaError,
+    Worker,
+)
+from loopwright_workers.jobs.attempt import hardware_of
+from loopwright_workers.jobs.outages import Outages
 from loopwright_workers.jobs.signals import stop_requests
-from loopwright_workers.task import Task
+from loopwright_workers.jobs.stint import Stint, job_log
+from loopwright_workers.trials.cores import Cores
 from loopwright_workers.trials.rig import Rig
 from loopwright_workers.tuning.loop import Toolchain
-from loopwright_workers.tuning.report import Status
 
 _POLL_SECONDS: Final = 0.15
 _HEARTBEAT_SECONDS: Final = 3.0
-_RETRY_SECONDS: Final = 1.0
+_REBUILD_SECONDS: Final = 60.0
+_DISK_FULL: Final = (errno.ENOSPC, errno.EDQUOT)
 
 _log: Final = logging.getLogger("loopwright.worker")
-
-
-class _StopRequestedError(Exception):
-    pass
 
 
 def run_worker(
@@ -35,20 +44,36 @@ def run_worker(
 ) -> None:
     """Work until SIGTERM or SIGINT, then hand the present job back and return. Call it on the main thread.
 
-    Logs to the `loopwright.worker` logger. Raises TargetError if this machine cannot run `target`, and ServiceError if
-    the database cannot be opened. Without a URL, the environment names the database.
+    Logs to the `loopwright.worker` logger. Raises TargetError if this machine cannot run `target`, and ServiceError for
+    trouble that waiting cannot cure. Without a URL, the environment names the database.
     """
-    hardware = hardware_of(target)
+    hardware, toolchain = hardware_of(target), toolchain or Toolchain()
+    _require_lock_folder(toolchain)
     try:
-        with stop_requests(signal.SIGTERM, signal.SIGINT) as should_stop, Store(database_url) as store:
-            worker = store.workers.register(hardware, worker_id)
-            _log.info("worker %s takes jobs for %s, on %s", worker.id, hardware.isa, _describe(target))
-            try:
-                _Shift(store, worker, target, toolchain or Toolchain(), should_stop).run()
-            finally:
-                store.workers.retire(worker.id)
+        with stop_requests(signal.SIGTERM, signal.SIGINT) as should_stop:
+            outages = Outages(should_stop)
+            with outages.insist(partial(Store, database_url)) as store:
+                worker = outages.insist(partial(store.workers.register, hardware, worker_id))
+                _log.info("takes jobs for %s, on %s", hardware.isa, _describe(target), extra={"worker": worker.id})
+                try:
+                    _Shift(store, worker, target, toolchain, should_stop, outages).run()
+                finally:
+                    outages.insist(partial(store.workers.retire, worker.id))
+    except DatabaseUnavailableError as error:
+        _log.warning("stopping without the database; any job goes on elsewhere when its lease runs out: %s", error)
     except DatabaseError as error:
         raise ServiceError(str(error)) from error
+
+
+def _require_lock_folder(toolchain: Toolchain) -> None:
+    try:
+        Cores(Path(toolchain.lock_folder())).close()
+    except OSError as error:
+        if error.errno not in _DISK_FULL:
+            raise ServiceError(
+                f"cannot keep the locks of this host's workers in {toolchain.lock_folder()}: {error.strerror}; "
+                "set LOOPWRIGHT_LOCK_FOLDER to a folder that they can all write to"
+            ) from None
 
 
 def _describe(target: AnyTarget) -> str:
@@ -57,75 +82,84 @@ def _describe(target: AnyTarget) -> str:
     return f"up to {target.threads} threads"
 
 
-@dataclass(frozen=True, slots=True)
 class _Shift:
-    store: Store
-    worker: Worker
-    target: AnyTarget
-    toolchain: Toolchain
-    should_stop: Callable[[], bool]
+    def __init__(
+        self,
+        store: Store,
+        worker: Worker,
+        target: AnyTarget,
+        toolchain: Toolchain,
+        should_stop: Callable[[], bool],
+        outages: Outages,
+    ) -> None:
+        self._store = store
+        self._worker = worker
+        self._target = target
+        self._toolchain = toolchain
+        self._should_stop = should_stop
+        self._outages = outages
+        self._health_file = os.environ.get("LOOPWRIGHT_HEALTH_FILE")
+        self._lease: Lease | None = None
+        self._next_heartbeat = self._next_rebuild = 0.0
 
     def run(self) -> None:
-        while not self.should_stop():
+        while self._lease is not None or not self._should_stop():
             try:
-                # Each job has processes of its own, which are warm by the time that it comes.
-                with Rig() as rig:
-                    if lease := self._wait_for_job():
-                        self._work(lease, rig)
-            except DatabaseError as error:  # Its lease will run out, and the job be taken again.
-                _log.warning("%s", error)
-                time.sleep(_RETRY_SECONDS)
+                self._round()
+            except UnknownSchemaError:
+                raise
+            except (DatabaseError, OSError) as error:
+                self._abandon(error)
+                self._outages.wait_after(error)
 
-    def _wait_for_job(self) -> Lease | None:
-        next_heartbeat = 0.0
-        while not self.should_stop():
-            if lease := self.store.queue.claim(self.worker.hardware, worker=self.worker.id):
-                return lease
-            if time.monotonic() >= next_heartbeat:
-                self.store.workers.heartbeat(self.worker)
-                next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
-            time.sleep(_POLL_SECONDS)
+    def _round(self) -> None:
+        """Each job has processes of its own, which are warm by the time that it comes."""
+        Cores(Path(self._toolchain.lock_folder())).close()  # Take no job that a full disk would keep from running.
+        with Rig() as rig:
+            while self._lease is None:
+                if self._should_stop():
+                    return
+                self._lease = self._outages.insist(self._look_for_job)
+            stint = Stint(self._store, self._lease, self._worker, self._target, self._should_stop, self._show_health)
+            stint.run(rig, self._toolchain)
+        # The processes are gone by now, so nothing waits with us if the database is away.
+        self._lease = self._outages.insist(stint.settle)
+        self._outages.end()
+
+    def _look_for_job(self) -> Lease | None:
+        now = time.monotonic()
+        if now >= self._next_heartbeat:
+            self._store.check()
+            self._store.workers.heartbeat(self._worker)
+            self._show_health()
+            self._next_heartbeat = now + _HEARTBEAT_SECONDS
+        if lease := self._store.queue.claim(self._worker.hardware, worker=self._worker.id):
+            return lease
+        self._outages.end()
+        if now >= self._next_rebuild and not self._store.rebuilds.queue_next(self._worker.hardware, COMPILER_VERSION):
+            self._next_rebuild = now + _REBUILD_SECONDS
+        time.sleep(_POLL_SECONDS)
         return None
 
-    def _work(self, lease: Lease, rig: Rig) -> None:
-        job = lease.job
-        _log.info("job %s (%s): attempt %d, with %.3g s left", job.id, job.name, job.attempt, job.remaining_seconds)
-        try:
-            try:
-                error = self._tune(lease, rig)
-            except _StopRequestedError:
-                job = self.store.queue.release(lease)
-            else:
-                job = self.store.queue.finish(lease, error)
-        except LeaseLostError as lost:
-            _log.warning("%s", lost)
+    def _abandon(self, error: Exception) -> None:
+        """An outage is not the job's doing. Anything else may be, so it counts as a crash, of which it may have few."""
+        lease, self._lease = self._lease, None
+        if lease is None:
             return
-        reason = "" if job.error is None else f": {job.error}"
-        _log.info("job %s (%s): %s after %d trials%s", job.id, job.name, job.state, job.trials, reason)
-
-    def _tune(self, lease: Lease, rig: Rig) -> str | None:
-        """Why the job failed, if it did."""
-        job, started = lease.job, time.monotonic()
+        log = job_log(lease, self._worker)
+        log.warning("leaving the job: %s", error)
         try:
-            target = self.target
-            if not isinstance(target, GpuTarget):
-                target = replace(target, threads=job.key.threads or target.threads)
-            task = Task(job.source, job.key.sizes, job.key.constant, target, job.key.numerics)
-            inputs = self.store.jobs.inputs(job.id)
-            hints = Hints(job.ranges, {} if inputs is None else load_samples(inputs))
-            validate_hints(task.problem.operator, task.problem.sizes, hints)
-            with suppress(JobCancelledError):
-                attempt = Attempt(self.store, lease, task, job.remaining_seconds, self._watch, started)
-                attempt.run(rig, hints, self.toolchain)
-        except (_StopRequestedError, LeaseLostError, DatabaseError):
-            raise
-        except Error as error:
-            return str(error)
-        except Exception as error:
-            _log.exception("job %s met a bug in Loopwright", job.id)
-            return f"internal error: {type(error).__name__}: {error}"
-        return None
+            if isinstance(error, DatabaseUnavailableError) or getattr(error, "errno", None) in _DISK_FULL:
+                self._outages.insist(partial(self._store.queue.release, lease))
+            else:
+                self._next_heartbeat = 0.0
+                self._store.workers.retire(self._worker.id, f"could not go on: {error}")
+        except LeaseLostError as lost:
+            log.warning("a late write was refused: %s", lost)
+        except DatabaseError as failure:
+            log.warning("the job stays until its lease runs out: %s", failure)
 
-    def _watch(self, _: Status) -> None:
-        if self.should_stop():
-            raise _StopRequestedError
+    def _show_health(self) -> None:
+        if self._health_file:
+            with suppress(OSError):  # The file stays old, which is the right answer.
+                Path(self._health_file).touch()

@@ -36,8 +36,9 @@ def _serve(connection: Connection) -> NoReturn:
         connection.send(method(held, *arguments))
 
 
-def main(descriptor: str, module: str, memory_bytes: str) -> NoReturn:
+def main(descriptor: str, unconfined: str, module: str, memory_bytes: str) -> NoReturn:
     _confine(int(memory_bytes))
+    os.close(int(unconfined))
     importlib.import_module(module)  # Now, while there is nothing else to do.
     connection = Connection(int(descriptor))
     try:

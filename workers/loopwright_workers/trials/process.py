@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -22,24 +21,28 @@ class ProcessDiedError(Exception):
     def __init__(self, status: int, last_words: str) -> None:
         super().__init__(f"{describe_exit(status)}\n{last_words}".strip())
         self.timed_out = status == -signal.SIGALRM
+        self.was_killed = status == -signal.SIGKILL
+        """From outside, as when the machine runs out of memory. That says little about what it was doing."""
 
 
 class TrialProcess:
-    """It starts at once and imports `module`. What it prints goes to a file, apart from its answers."""
+    """It starts at once and imports `module`. What it prints goes to a file in memory, apart from its answers."""
 
     def __init__(self, module: str, memory_bytes: int) -> None:
         ours, theirs = socket.socketpair()
-        with ours, theirs:
-            self._output = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the process.
+        self._confinement, unconfined = socket.socketpair()
+        with ours, theirs, unconfined:
+            self._output = os.fdopen(os.memfd_create("output"), "rb")
             self._process = spawn(
                 "loopwright_workers.trials.child",
-                [str(theirs.fileno()), module, str(memory_bytes)],
+                [str(theirs.fileno()), str(unconfined.fileno()), module, str(memory_bytes)],
                 environment=_ENVIRONMENT,
-                descriptors=[theirs.fileno()],
+                descriptors=[theirs.fileno(), unconfined.fileno()],
                 output=self._output,
             )
             ours.setblocking(True)  # The application may have set a default time-out.
             theirs.setblocking(True)
+            self._confinement.setblocking(True)
             self.connection = Connection(ours.detach())
 
     @property
@@ -66,6 +69,8 @@ class TrialProcess:
         return answer
 
     def pause(self) -> None:
+        # The child closes its end once it is sure to die with us. Stopped before that, it could stay behind for ever.
+        self._confinement.recv(1)
         self._process.send_signal(signal.SIGSTOP)
 
     def resume(self) -> None:
@@ -75,4 +80,5 @@ class TrialProcess:
         self._process.kill()
         self._process.wait()
         self.connection.close()
+        self._confinement.close()
         self._output.close()

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Final
+from functools import partial
+from typing import Any, Final, TypeVar
 
 from loopwright_runtime.artifact import Artifact
 from loopwright_workers.outcomes import Crashed, Failure, Measured, Outcome, TimedOut, Wrong
@@ -23,9 +24,20 @@ _FIRST_TIMING_SECONDS: Final = 0.1
 _RACE_SECONDS: Final = 0.6
 _WINNER_CHECKS: Final = ("reference", "baseline", "guard_bands", "fresh_inputs", "small_integers", "same_bits")
 
+Verdict = TypeVar("Verdict")
+
 
 def binary_of(artifact: Artifact) -> str:
     return hashlib.sha256(artifact.object_code).hexdigest()
+
+
+def _was_killed(verdict: object) -> bool:
+    return isinstance(verdict, Crashed) and verdict.was_killed
+
+
+def _once_more_if_killed(run: Callable[[], Verdict]) -> Verdict:
+    verdict = run()
+    return run() if _was_killed(verdict) else verdict
 
 
 @dataclass(slots=True)
@@ -159,6 +171,9 @@ class Contest:
             self.failures.add(outcome)
 
     def _run(self, entry: Entry, limit_seconds: float, allowance_seconds: float, always_race: bool) -> Outcome:
+        return _once_more_if_killed(partial(self._run_once, entry, limit_seconds, allowance_seconds, always_race))
+
+    def _run_once(self, entry: Entry, limit_seconds: float, allowance_seconds: float, always_race: bool) -> Outcome:
         """Check, then time, then for a kernel that would win, check further."""
         if self._seat_winner():
             limit_seconds = max(limit_seconds, self._limit_seconds())
@@ -182,7 +197,8 @@ class Contest:
         winner = self.winner
         if winner is None or self._runner.winner is winner.artifact:
             return False
-        verdict = self._runner.check(winner.artifact, max(self._limit_seconds(), self._task.generous_seconds))
+        limit_seconds = max(self._limit_seconds(), self._task.generous_seconds)
+        verdict = _once_more_if_killed(partial(self._runner.check, winner.artifact, limit_seconds))
         assert not isinstance(verdict, Doubted), "the process holds no winner to doubt"
         if isinstance(verdict, Passed):
             self._runner.crown(winner.artifact)
@@ -193,8 +209,8 @@ class Contest:
 
     def _disgrace(self, winner: Entry, failure: Failure) -> None:
         self._conclude(winner, failure)
-        # A time-out or a failure to link says more about this machine than about the kernel.
-        if isinstance(failure, Wrong | Crashed):
+        # A time-out, a kill or a failure to link says more about this machine than about the kernel.
+        if isinstance(failure, Wrong | Crashed) and not _was_killed(failure):
             self._reporter.withdraw()
 
     def _conclude(self, entry: Entry, outcome: Outcome) -> None:
