@@ -25,8 +25,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArtifactError",
+    "Client",
     "DeviceError",
     "Error",
+    "Job",
     "Kernel",
     "OperatorError",
     "ScheduleError",
@@ -35,6 +37,7 @@ __all__ = [
     "TargetError",
     "TuneResult",
     "TuningError",
+    "Winner",
     "__version__",
     "build",
     "load",
@@ -44,9 +47,12 @@ __all__ = [
 
 # Each name is imported at its first use: a process that only loads kernels never pays for the compiler or the tuner.
 _HOMES = {
+    "Client": "loopwright._client.client",
+    "Job": "loopwright._client.records",
     "Kernel": "loopwright_runtime.kernel",
     "SimulationError": "loopwright_compiler.simulator.errors",
     "TuneResult": "loopwright._tuning",
+    "Winner": "loopwright._client.records",
     "build": "loopwright._building",
     "load": "loopwright._loading",
     "lower": "loopwright._building",
@@ -55,6 +61,8 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from loopwright._building import build, lower
+    from loopwright._client.client import Client
+    from loopwright._client.records import Job, Winner
     from loopwright._loading import load
     from loopwright._tuning import TuneResult, tune
     from loopwright_compiler.simulator.errors import SimulationError

@@ -1,0 +1,146 @@
+"""One key's winner, as the service last named it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Final
+
+from loopwright._client.connection import RequestError
+from loopwright._client.process import in_native_code, start_thread, warn
+from loopwright._client.request import Body, Request
+from loopwright._client.supply import Pin, Supply
+from loopwright_runtime.artifact import Artifact
+from loopwright_runtime.errors import ArtifactError, Error, ServiceError, TuningError
+from loopwright_runtime.kernel import load
+
+ASK_SECONDS: Final = 60
+"""Between two polls that may queue a job. The others only look."""
+
+_POLL_TIMEOUT_SECONDS: Final = 10
+_LONGEST_WAIT_SECONDS: Final = 20
+_PAUSE_SECONDS: Final = 0.25
+_MAY_NOT_QUEUE: Final = (403, 422, 429)
+
+
+class Feed:
+    """Threads may poll at once: the answer to the latest question stands."""
+
+    def __init__(self, supply: Supply, request: Request, job: Body) -> None:
+        """`job` holds the fields of the job that a miss queues."""
+        self.request = request
+        self.artifact: Artifact | None = None
+        """Checked, and known to run on this machine."""
+        self.pin: Pin | None = None
+        self.revoked: set[str] = set()
+        self._supply = supply
+        self._job = job
+        self._subject = "winner", request.target.chip, request.key.to_json()
+        self._obstacle: Error | None = None
+        """Why no kernel is on its way."""
+        self._ask_at = self._asked_at = 0.0
+
+    def recall(self) -> None:
+        """Take the winner that the cache remembers."""
+        try:
+            pin = Pin.from_json(self._supply.cache.note(self._subject))
+            if artifact := self._supply.stored(pin, self.request.key):
+                self.artifact, self.pin = _runnable(artifact), pin
+        except ValueError:
+            pass
+        except ArtifactError as error:
+            warn(f"ignoring the cached kernel for {self.request}: {error}")
+
+    def poll(self, wait_seconds: float = 0, *, retry: bool = False) -> None:
+        asked_at, pin, artifact = time.monotonic(), None, self.artifact
+        if answer := self._resolve(wait_seconds, retry):
+            try:
+                pin = Pin.from_json(answer)
+            except ValueError as error:
+                raise ServiceError(f"the service's answer for {self.request} is malformed: {error}") from None
+            if pin != self.pin:
+                artifact = _runnable(self._supply.get(pin, self.request.key, retry=retry))
+        elif artifact and self._supply.is_revoked(artifact.sha256):
+            self.revoked.add(artifact.sha256)
+            artifact, self._ask_at = None, 0
+        else:
+            return  # If the service has only lost its database, the kernel is as good as ever.
+        if asked_at >= self._asked_at and pin != self.pin:
+            self._asked_at, self.artifact, self.pin = asked_at, artifact, pin
+            self._supply.cache.keep_note(self._subject, pin and pin.to_json())
+
+    def wait(self, seconds: float) -> Pin:
+        """Poll until there is a winner, or raise why there is none."""
+        deadline = time.monotonic() + seconds
+        self._ask_at = 0
+        while True:
+            self.poll(min(max(deadline - time.monotonic(), 0), _LONGEST_WAIT_SECONDS), retry=True)
+            if self.pin:
+                return self.pin
+            if isinstance(self._obstacle, TuningError) or time.monotonic() + _PAUSE_SECONDS > deadline:
+                raise self._obstacle or ServiceError(f"the service found no kernel for {self.request} in {seconds:g} s")
+            time.sleep(_PAUSE_SECONDS)
+
+    def glance(self, seconds: float) -> None:
+        """Poll, but go on after so long whatever happens: no time limit of a socket covers a slow name server."""
+        connection = self._supply.connection
+        if connection.is_slow:
+            return
+        connection.open()
+        thread = start_thread(self.poll_or_warn)
+        thread.join(seconds)
+        connection.is_slow = thread.is_alive()
+
+    def poll_or_warn(self) -> None:
+        with self.warning_of_errors():
+            self.poll()
+
+    @contextmanager
+    def warning_of_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            is_outage = isinstance(error, RequestError) and error.may_pass
+            warn(f"{error}; kernels stay as they are" if is_outage else f"cannot upgrade {self.request}: {error}")
+
+    def _resolve(self, wait_seconds: float, retry: bool) -> dict[str, Any] | None:
+        connection, body = self._supply.connection, self.request.body()
+
+        def send(fields: Body, wait: float) -> dict[str, Any]:
+            seconds = wait + (connection.timeout if retry else min(connection.timeout, _POLL_TIMEOUT_SECONDS))
+            return connection.send("POST", "/v1/kernels/resolve", body | fields, seconds=seconds, retry=retry).json()
+
+        if time.monotonic() >= self._ask_at:
+            pause: float = ASK_SECONDS
+            try:
+                answer = send(self._job | {"exact_sizes": True, "wait_seconds": wait_seconds}, wait_seconds)
+            except RequestError as error:
+                if error.status not in _MAY_NOT_QUEUE:
+                    raise
+                answer, pause = {"waiting": str(error)}, error.retry_after or pause
+            self._ask_at = time.monotonic() + pause
+            self._note_obstacle(answer)
+            if "artifact" in answer:
+                return answer
+        try:
+            return send({"queue": False}, 0)
+        except RequestError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    def _note_obstacle(self, answer: dict[str, Any]) -> None:
+        self._obstacle = None
+        if answer.get("state") == "failed":
+            self._obstacle = TuningError(
+                f"the job {answer.get('job')} for {self.request} failed: {answer.get('error')}"
+            )
+        elif answer.get("waiting"):
+            self._obstacle = ServiceError(f"the service is not tuning {self.request}: {answer['waiting']}")
+        if self._obstacle:
+            warn(str(self._obstacle))
+
+
+def _runnable(artifact: Artifact) -> Artifact:
+    with in_native_code():
+        load(artifact)
+    return artifact

@@ -1,0 +1,157 @@
+"""Where artifacts come from, and the checks that each passes on its way in, from the disk as from the network."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final, Self
+
+from loopwright import __version__
+from loopwright._client.cache import Cache, file_in
+from loopwright._client.connection import Connection, RequestError
+from loopwright._client.key import Key
+from loopwright._client.process import importing, in_native_code
+from loopwright._client.request import Request, problem_of
+from loopwright_runtime import signing
+from loopwright_runtime.artifact import MAX_BYTES, Artifact
+from loopwright_runtime.errors import ArtifactError
+
+_SHA256: Final = re.compile(r"[0-9a-f]{64}")
+_GONE: Final = 410
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    """An artifact's hash, and what vouches for it."""
+
+    artifact: str
+    signature: str | None = None
+
+    @classmethod
+    def from_json(cls, fields: object) -> Self:
+        """Raises ValueError. The hash will name a file, so nothing else may pass for one."""
+        match fields:
+            case {"artifact": str(text), **rest} if isinstance(signature := rest.get("signature"), str | None):
+                return cls(checked_hash(text), signature)
+        raise ValueError("it names no artifact")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"artifact": self.artifact, "signature": self.signature}
+
+
+def is_hash(text: str) -> bool:
+    return bool(_SHA256.fullmatch(text.strip().lower()))
+
+
+def checked_hash(text: str) -> str:
+    if not is_hash(text):
+        raise ValueError(f"an artifact is named by the 64 hex digits of its SHA-256, not by {text[:80]!r}")
+    return text.strip().lower()
+
+
+class Supply:
+    def __init__(self, connection: Connection, cache: Cache, public_keys: Sequence[signing.PublicKey]) -> None:
+        self.connection = connection
+        self.cache = cache
+        self.public_keys = public_keys
+
+    @property
+    def trusted_cache(self) -> Cache | None:
+        """For what no signature covers. Whoever can write to the cache must not get past a public key."""
+        return None if self.public_keys else self.cache
+
+    def stored(self, pin: Pin, key: Key | None, *folders: Path) -> Artifact | None:
+        """The first sound copy in these folders or in the cache. If there are only damaged ones, that is an error."""
+        damage = None
+        for folder in (*folders, self.cache.pinned, self.cache.artifacts):
+            path = file_in(folder, pin.artifact)
+            try:
+                with path.open("rb") as file:
+                    data = file.read(MAX_BYTES + 1)
+            except OSError:
+                continue
+            if _sha256(data) == pin.artifact:
+                self.cache.mark_used(path)
+                return self._admit(data, pin, key)
+            damage = DamagedCopyError(f"{path} is truncated or altered: it does not match its hash; fetch it again")
+        if damage:
+            raise damage
+        return None
+
+    def download(self, pin: Pin, key: Key | None, *, retry: bool = True) -> Artifact:
+        try:
+            answer = self.connection.send("GET", f"/v1/artifacts/{pin.artifact}", retry=retry)
+        except RequestError as error:
+            if error.status == _GONE:
+                raise ArtifactError(str(error)) from None
+            raise
+        if _sha256(answer.content) != pin.artifact:
+            raise ArtifactError(
+                f"the download of {pin.artifact[:12]} is truncated or altered: it does not match its hash"
+            )
+        signature = pin.signature or answer.headers.get("Loopwright-Signature")
+        return self._admit(answer.content, Pin(pin.artifact, signature), key)
+
+    def get(self, pin: Pin, key: Key | None, *folders: Path, retry: bool = True) -> Artifact:
+        """From the disk, or else from the service."""
+        with suppress(DamagedCopyError):
+            if artifact := self.stored(pin, key, *folders):
+                return artifact
+        artifact = self.download(pin, key, retry=retry)
+        self.cache.keep(artifact)
+        return artifact
+
+    def is_revoked(self, sha256: str) -> bool:
+        try:
+            self.connection.send("HEAD", f"/v1/artifacts/{sha256}", retry=False)
+        except RequestError as error:
+            if error.status not in (404, _GONE):
+                raise
+            return error.status == _GONE
+        return False
+
+    def built_before(self, request: Request) -> Artifact | None:
+        with suppress(ValueError, ArtifactError):
+            if self.trusted_cache:
+                return self.stored(Pin.from_json(self.cache.note(_build_of(request))), request.key)
+        return None
+
+    def build(self, request: Request, *, plain_loops: bool = False) -> Artifact:
+        with importing():
+            from loopwright_compiler import compile_kernel
+            from loopwright_tuner import default_schedule
+
+        problem = problem_of(request.fields)
+        schedule = "" if plain_loops else default_schedule(problem, request.target)
+        with in_native_code():
+            artifact = compile_kernel(problem, schedule, request.target)
+        if self.trusted_cache:
+            self.cache.keep(artifact)
+            self.cache.keep_note(_build_of(request), Pin(artifact.sha256).to_json())
+        return artifact
+
+    def _admit(self, data: bytes, pin: Pin, key: Key | None) -> Artifact:
+        artifact = Artifact.from_bytes(data)
+        if self.public_keys:
+            with importing():
+                signing.verify(self.public_keys, pin.signature, pin.artifact, signing.key_of(artifact.manifest))
+        own = Key.of(artifact.manifest)
+        if key and not own.covers(key):
+            is_same = own.operator == key.operator
+            cause = f"{own}, not for {key}" if is_same else f"another operator, {artifact.manifest.name}"
+            raise ArtifactError(f"the artifact {pin.artifact[:12]} was built for {cause}")
+        return artifact
+
+
+class DamagedCopyError(ArtifactError):
+    """Another copy of the artifact may be sound."""
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _build_of(request: Request) -> object:
+    return "build", __version__, request.target.chip, request.key.to_json()
