@@ -91,6 +91,10 @@ class Caller(ABC):
                 counts[plan.sizes] += calls
         return counts
 
+    def result_shapes(self, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
+        """`sizes` has them all."""
+        return [shape for shape, _, _ in self._plan(self.repertoire.general, sizes, {}).results]
+
     def bound_shapes_and_sizes(self) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
         bound = self.bound
         shapes = {tensor.name: bound[tensor.name].shape for tensor in self.manifest.inputs if tensor.name in bound}

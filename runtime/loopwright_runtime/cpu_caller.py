@@ -26,7 +26,8 @@ class CpuCaller(Caller):
         self._by_position = [name for name in self.manifest.parameters if name not in bound]
         self._required = [name for name in signature.required(self.manifest) if name not in bound]
         slots = enumerate(self.manifest.inputs, len(self.manifest.scalars))
-        self._passed = [(slot, tensor) for slot, tensor in slots if tensor.name not in bound]
+        passed = [(slot, tensor) for slot, tensor in slots if tensor.name not in bound]
+        self._passed = [(place, *pair) for place, pair in enumerate(passed)]
 
     @staticmethod
     def load(artifact: Artifact) -> Program:
@@ -102,25 +103,22 @@ class CpuCaller(Caller):
         if len(out) != len(results):
             raise arguments.wrong_out_count(results, out)
         addresses: list[int] = []
-        index = 0
-        for array in out:  # Counting by hand is quicker than `enumerate` and `zip`.
+        for index, array in enumerate(out):
             shape, dtype, _ = plan.results[index]
             is_plain = type(array) is ndarray and array.dtype is dtype and array.shape == shape
             if is_plain and array.flags.num & WRITABLE_DENSE == WRITABLE_DENSE:
                 start = POINTERS[id(array) >> 3]
             else:
                 start = _admit_out(results[index], shape, array)
-            end, place = start + sizes[index - len(out)], 0
-            for slot, other in self._passed:
+            end = start + sizes[index - len(out)]
+            for place, slot, other in self._passed:
                 # Unless an input was copied, it is one range of bytes, which is quick to compare.
                 if inputs[place] is not denses[place] or start - sizes[slot] < starts[place] < end:
                     arguments.check_apart(results[index], array, other, inputs[place])
-                place += 1
             if index:
                 for other, earlier in zip(results, out[:index], strict=False):
                     arguments.check_apart(results[index], array, other, earlier)
             addresses.append(start)
-            index += 1
         return out, addresses
 
 
@@ -130,6 +128,10 @@ def _admit(tensor: Tensor, value: Any, tensors: Tensors | None) -> tuple[Any, in
         if address := own.address_on_host(value, tensor.dtype):
             return value, address, own
         own.check_gradient(tensor.name, value)
+        own.require_ordinary(tensor.name, value)
+        dense = value.contiguous()  # Unlike NumPy, PyTorch copies on all its threads.
+        if address := own.address_on_host(dense, tensor.dtype):
+            return dense, address, own
     dense = arguments.as_input(tensor, value)
     return dense, POINTERS[id(dense) >> 3], own or tensors
 

@@ -4,6 +4,7 @@ Python matches arguments to a function's own parameters at no cost, and straight
 over tables. The text holds only numbers of ours. Users' names go into the finished function, as data.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +14,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from loopwright_runtime import arguments
+from loopwright_runtime import arguments, tensors
 from loopwright_runtime.memory import POINTERS, take_block
 from loopwright_runtime.signature import Route
 
@@ -26,6 +27,8 @@ _ALIGNED_FROM_BYTES: Final = 4096
 _FUNCTION: Final = Template("""\
 def call($parameters **others):
     $without_out
+    if COMPILER in modules and is_being_compiled():
+        return uncompiled(call_unusually, ($values), surplus, others, out)
     if surplus or others $or_missing:
         return call_unusually(($values), surplus, others, out)
     tensors = None
@@ -80,13 +83,18 @@ _NEW_ARRAY: Final = Template(f"""
 """)
 
 _COMMON: Final = {
+    "__builtins__": __builtins__,
     "ABSENT": ABSENT,
+    "COMPILER": tensors.COMPILER,
     "DENSE": arguments.DENSE,
     "POINTERS": POINTERS,
     "as_size": arguments.as_size,
     "empty": np.empty,
+    "is_being_compiled": tensors.is_being_compiled,
+    "modules": sys.modules,
     "ndarray": np.ndarray,
     "take_block": take_block,
+    "uncompiled": tensors.uncompiled,
 }
 
 
@@ -118,7 +126,8 @@ def new_function(
         scope |= {f"dtype{slot}": dtype, f"input{slot}": tensor}
 
     code = _compiled(layout)
-    variables = (*parameters, *code.co_varnames[len(parameters) :])
+    ours = (f"{each}'" if each in parameters else each for each in code.co_varnames[len(parameters) :])
+    variables = (*parameters, *ours)
     function = FunctionType(code.replace(co_name=name, co_qualname=name, co_varnames=variables), scope)
     function.__defaults__ = (ABSENT,) * layout.by_position
     function.__kwdefaults__ = {"out": None} | dict.fromkeys(parameters[layout.by_position :], ABSENT)

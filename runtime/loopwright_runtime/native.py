@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import struct
+import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Final
@@ -13,7 +14,8 @@ from loopwright_runtime.host import require_runnable
 from loopwright_runtime.jit import Library
 from loopwright_runtime.manifest import FAULT_DETAILS
 from loopwright_runtime.memory import new_block, size_class, take_block
-from loopwright_runtime.pool import shared_pool
+from loopwright_runtime.openmp import PYTORCH
+from loopwright_runtime.pool import join_pytorch, shared_pool
 from loopwright_runtime.program import Slots, fault_error
 
 _Pointer: Final = ctypes.c_void_p
@@ -79,6 +81,8 @@ class NativeProgram(LinkedCode):
     def __init__(self, artifact: Artifact) -> None:
         super().__init__(artifact, ("memcpy", "memmove", "memset"))
         self.pool = shared_pool() if self.manifest.threads > 1 else None
+        self.awaits_pytorch = self.pool is not None
+        """It may be imported at any time, and asking at each call costs less than watching imports would."""
 
     def with_sizes(self, sizes: Sequence[int]) -> "SizedNativeProgram":
         return SizedNativeProgram(self, sizes)
@@ -100,6 +104,9 @@ class SizedNativeProgram(SizedCode):
 
     def run(self, slots: Slots, prepared: Any) -> None:
         program = self._program
+        if program.awaits_pytorch and PYTORCH in sys.modules:
+            join_pytorch()
+            program.awaits_pytorch = False
         arguments = self.pack(*slots)
         workspace = None
         if self.workspace_bytes:

@@ -3,6 +3,13 @@
 ; One job runs at a time. Its caller publishes the task, sets @unclaimed, and runs slot 0. Any thread then takes a
 ; slot by decrementing @unclaimed. The job cannot end while a thread holds a slot, so whoever has one may read the
 ; job's fields. A caller that finds the pool busy runs all its slots itself.
+;
+; Once PyTorch is loaded, jobs go to its OpenMP team instead, and our own workers sleep. openmp.py says why.
+
+; GOMP_parallel, which is null until the rest are set; omp_get_thread_num; omp_get_num_threads; torch_get_num_threads.
+%Team = type { ptr, ptr, ptr, ptr }
+; The task, its closure, the caller's floating-point mode, the number of slots, and the most threads to run them.
+%TeamJob = type { ptr, ptr, i64, i32, i32 }
 
 @pool = global { ptr } { ptr @run }
 
@@ -10,6 +17,8 @@
 @thread_limit = global i32 1
 @thread_attributes = global [128 x i8] zeroinitializer, align 16   ; pthread_attr_t
 @blocked_signals = global [128 x i8] zeroinitializer, align 16     ; sigset_t
+@team = global %Team zeroinitializer
+@thread_without_team = global i64 0                                ; pthread_t
 
 ; Held by the caller whose job is running, and guards the rest.
 @busy = internal global i32 0, align 128
@@ -39,11 +48,24 @@ entry:
 lock:
   %was_busy = atomicrmw xchg ptr @busy, i32 1 acquire
   %was_free = icmp eq i32 %was_busy, 0
-  br i1 %was_free, label %publish, label %alone
+  br i1 %was_free, label %choose, label %alone
+
+choose:
+  %mode = call i64 @get_float_mode()
+  %parallel = load atomic ptr, ptr @team acquire, align 8
+  %caller = call i64 @pthread_self()
+  %excepted = load i64, ptr @thread_without_team
+  %has_openmp = icmp ne ptr %parallel, null
+  %may_lead = icmp ne i64 %caller, %excepted
+  %has_team = and i1 %has_openmp, %may_lead
+  br i1 %has_team, label %lead_team, label %publish
+
+lead_team:
+  call void @lead_team(ptr %parallel, ptr %task, ptr %closure, i64 %mode, i32 %slots, i32 %threads)
+  br label %unlock
 
 publish:
   call void @start_workers(i32 %helpers)
-  %mode = call i64 @get_float_mode()
   %others = sub i32 %slots, 1
   store ptr %task, ptr @task
   store ptr %closure, ptr @closure
@@ -55,6 +77,9 @@ publish:
   call void %task(ptr %closure, i32 0)
   call void @run_unclaimed_slots()
   call void @await_workers()
+  br label %unlock
+
+unlock:
   store atomic i32 0, ptr @busy release, align 4
   ret void
 
@@ -67,6 +92,58 @@ run_slot:
   call void %task(ptr %closure, i32 %slot)
   %next = add i32 %slot, 1
   br label %alone
+
+done:
+  ret void
+}
+
+; The whole team always comes, however few the slots: OpenMP would end the threads that a smaller one left out.
+define internal void @lead_team(ptr %parallel, ptr %task, ptr %closure, i64 %mode, i32 %slots, i32 %threads) nounwind {
+  %job = alloca %TeamJob
+  %team_size = alloca i32
+  %with_task = insertvalue %TeamJob poison, ptr %task, 0
+  %with_closure = insertvalue %TeamJob %with_task, ptr %closure, 1
+  %with_mode = insertvalue %TeamJob %with_closure, i64 %mode, 2
+  %with_slots = insertvalue %TeamJob %with_mode, i32 %slots, 3
+  %whole = insertvalue %TeamJob %with_slots, i32 %threads, 4
+  store %TeamJob %whole, ptr %job
+  ; Only by asking PyTorch does a new thread learn of `torch.set_num_threads`.
+  %functions = load %Team, ptr @team
+  %get_team_size = extractvalue %Team %functions, 3
+  store i32 1, ptr %team_size
+  call i32 %get_team_size(ptr %team_size)
+  %size = load i32, ptr %team_size
+  call void %parallel(ptr @team_member, ptr %job, i32 %size, i32 0)
+  ret void
+}
+
+; Member m of n runs the slots m, m + n and so on, and so has the same data in its cache from call to call.
+define internal void @team_member(ptr %job) nounwind {
+entry:
+  %fields = load %TeamJob, ptr %job
+  %task = extractvalue %TeamJob %fields, 0
+  %closure = extractvalue %TeamJob %fields, 1
+  %mode = extractvalue %TeamJob %fields, 2
+  %slots = extractvalue %TeamJob %fields, 3
+  %most = extractvalue %TeamJob %fields, 4
+  %functions = load %Team, ptr @team
+  %get_member = extractvalue %Team %functions, 1
+  %get_members = extractvalue %Team %functions, 2
+  %member = call i32 %get_member()
+  %members = call i32 %get_members()
+  %step = call i32 @llvm.smin.i32(i32 %members, i32 %most)
+  %own_mode = call i64 @get_float_mode()
+  %is_wanted = icmp slt i32 %member, %step
+  br i1 %is_wanted, label %work, label %done
+
+work:
+  %slot = phi i32 [%member, %entry], [%next, %work]
+  call void @set_float_mode(i64 %mode)
+  call void %task(ptr %closure, i32 %slot)
+  call void @set_float_mode(i64 %own_mode)
+  %next = add i32 %slot, %step
+  %remains = icmp slt i32 %next, %slots
+  br i1 %remains, label %work, label %done
 
 done:
   ret void
@@ -310,6 +387,7 @@ $machine_functions
 
 declare i32 @clock_gettime(i32, ptr)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i64 @pthread_self()
 declare i32 @pthread_setaffinity_np(i64, i64, ptr)
 declare i32 @pthread_sigmask(i32, ptr, ptr)
 declare i32 @sched_getaffinity(i32, i64, ptr)

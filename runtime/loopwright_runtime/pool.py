@@ -9,6 +9,7 @@ from pathlib import Path
 from string import Template
 from typing import Final
 
+from loopwright_runtime import openmp
 from loopwright_runtime.host import MAX_THREADS, usable_threads
 from loopwright_runtime.jit import LIBC, Library, llvm
 
@@ -67,10 +68,19 @@ _MACHINES: Final = {
     ),
 }
 
-_EXPORTS: Final = ("pool", "thread_limit", "thread_attributes", "blocked_signals", "forget_workers")
+_EXPORTS: Final = (
+    "pool",
+    "thread_limit",
+    "thread_attributes",
+    "blocked_signals",
+    "team",
+    "thread_without_team",
+    "forget_workers",
+)
 _IMPORTS: Final = (
     "clock_gettime",
     "pthread_create",
+    "pthread_self",
     "pthread_setaffinity_np",
     "pthread_sigmask",
     "sched_getaffinity",
@@ -87,6 +97,15 @@ def shared_pool() -> int:
         _pools.append(_new_pool())  # If two threads race here, both use the first, and the other never starts a thread.
     ctypes.c_int32.from_address(_pools[0].address("thread_limit")).value = usable_threads()
     return _pools[0].address("pool")
+
+
+def join_pytorch() -> None:
+    """Run the pool's jobs on PyTorch's threads from now on. Both the pool and PyTorch must be loaded."""
+    if functions := openmp.team_functions():
+        ctypes.c_uint64.from_address(_pools[0].address("thread_without_team")).value = openmp.THREAD_WITHOUT_TEAM
+        team = (ctypes.c_void_p * len(functions)).from_address(_pools[0].address("team"))
+        for index in reversed(range(len(functions))):
+            team[index] = functions[index]
 
 
 def compile_pool(machine: str) -> bytes:

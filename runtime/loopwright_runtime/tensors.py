@@ -11,6 +11,8 @@ import numpy as np
 from loopwright_runtime.dtypes import BF16, DTYPES, I16, DType
 from loopwright_runtime.memory import Array, take_block
 
+COMPILER: Final = "torch._dynamo"
+
 # From this size on, the C library may map fresh pages for each tensor, and their faults can cost more than the kernel.
 _RECYCLED_FROM_BYTES: Final = 128 << 10
 
@@ -48,7 +50,7 @@ class Tensors:
                 and not (tensor.is_neg() or tensor.is_nested)
                 and not (tensor.requires_grad and self._torch.is_grad_enabled())
             ):
-                address: int = tensor.data_ptr()
+                address = address_of(tensor)
                 return 0 if address * 8 % dtype.bits else address
         except RuntimeError:  # It is sparse, or has no memory.
             pass
@@ -63,14 +65,14 @@ class Tensors:
         resolved = tensor.detach().resolve_neg().resolve_conj()
         is_bf16 = tensor.dtype is self.dtypes[BF16.name]  # NumPy's DLPack lacks it.
         try:
-            if tensor.numel() and not resolved.data_ptr():
+            if tensor.numel() and not address_of(resolved):
                 raise BufferError("it has no memory of its own")
             array = np.from_dlpack(resolved.view(self.dtypes[I16.name]) if is_bf16 else resolved)
         except (BufferError, RuntimeError) as error:
-            raise TypeError(
-                f"a kernel cannot read {name}, a {type(tensor).__name__} of {tensor.dtype}: {error}"
-            ) from None
-        array.flags.writeable &= not tensor.is_neg()
+            kind = f"{type(tensor).__name__} of {tensor.dtype}"
+            raise TypeError(f"a kernel cannot read {name}, a {kind}: {error}") from None
+        if tensor.is_neg():
+            array.flags.writeable = False
         return array.view(BF16.numpy) if is_bf16 else array
 
     def from_array(self, array: Array) -> Any:
@@ -86,6 +88,22 @@ class Tensors:
             return self.from_array(np.ndarray(shape, dtype, owner, offset)), address
         tensor = self._torch.empty(size=shape, dtype=_element(self._torch, dtype), device="cpu")
         return tensor, tensor.data_ptr()
+
+
+def is_being_compiled() -> bool:
+    """Whether `torch.compile` is reading this very code. It would rewrite what NumPy does, so it must be kept out."""
+    return COMPILER in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def uncompiled(function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
+    return sys.modules["torch"].compiler.disable(function)(*positional, **named)
+
+
+def address_of(tensor: Any) -> int:
+    """0 for a tensor with no memory. A view of a fake or a freed one gives its offset as its `data_ptr`."""
+    address: int = tensor.data_ptr()
+    offset = tensor.storage_offset()
+    return 0 if offset and address == offset * tensor.element_size() else address
 
 
 @lru_cache(maxsize=64)

@@ -22,7 +22,7 @@ from loopwright_runtime.memory import Array
 from loopwright_runtime.program import Slots
 from loopwright_runtime.repertoire import Repertoire
 from loopwright_runtime.signature import Route, Values
-from loopwright_runtime.tensors import tensors_of
+from loopwright_runtime.tensors import is_being_compiled, tensors_of, uncompiled
 
 _MAX_ROUTES: Final = 64
 
@@ -49,6 +49,8 @@ class GpuCaller(Caller):
 
     def _call(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
         # Every microsecond here counts: whatever depends only on names or on shapes is looked up, not worked out.
+        if is_being_compiled():
+            return uncompiled(self._call, *positional, out=out, **named)
         if out is not None and self._has_parameter_out:
             named["out"], out = out, None
         form: object

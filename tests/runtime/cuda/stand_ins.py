@@ -121,6 +121,9 @@ class Tensor(Array):
     def data_ptr(self):
         return self.address
 
+    def storage_offset(self):
+        return (self.model.ctypes.data - self.block.model.ctypes.data) // self.model.itemsize
+
     def is_contiguous(self):
         return self.model.flags.c_contiguous
 

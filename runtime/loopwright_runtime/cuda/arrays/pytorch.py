@@ -10,7 +10,7 @@ from loopwright_runtime.cuda.arrays.view import View
 from loopwright_runtime.dtypes import DTYPES, U8, DType
 from loopwright_runtime.program import Slots
 from loopwright_runtime.signature import Inputs, Values
-from loopwright_runtime.tensors import Tensors, long_name
+from loopwright_runtime.tensors import Tensors, address_of, long_name
 
 
 class PyTorch(Tensors, Library):
@@ -44,7 +44,7 @@ class PyTorch(Tensors, Library):
                     and not (array.requires_grad and self._torch.is_grad_enabled())
                 ):
                     return ()
-                ordinal, shape, address = array.get_device(), array.shape, array.data_ptr()
+                ordinal, shape, address = array.get_device(), array.shape, address_of(array)
             except RuntimeError:  # It is sparse or nested.
                 return ()
             if not address or address % dtype.itemsize or (reading and ordinal != reading[1]):
@@ -63,7 +63,7 @@ class PyTorch(Tensors, Library):
             owner=resolved,
             ordinal=ordinal,
             stream=self.stream(ordinal),
-            address=resolved.data_ptr(),
+            address=address_of(resolved),
             dtype=next(found, str(array.dtype)),
             shape=tuple(array.shape),
             strides=tuple(stride * array.element_size() for stride in resolved.stride()),
