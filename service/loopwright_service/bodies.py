@@ -1,4 +1,4 @@
-"""Reading request bodies: after the caller's scope is checked, of bounded size, and JSON that a database can hold."""
+"""Reading request bodies: after the caller's scope is checked, of bounded size, and with no NaN or lone surrogate."""
 
 import codecs
 from collections.abc import Callable, Coroutine
@@ -45,9 +45,6 @@ class _JsonRequest(Request):
         content = await self.body()
         if sum(map(content.count, b",[{")) > limits.BODY_PUNCTUATION:
             raise Refusal(413, f"the body has more commas and brackets than the limit of {limits.BODY_PUNCTUATION:,}")
-        # After an escaped backslash, these are plain letters.
-        if rb"\u0000" in content and rb"\u0000" in content.replace(rb"\\", b""):
-            raise Refusal(422, "a string in the body holds the character U+0000, a NUL; save the text as UTF-8")
         try:
             return from_json(content, allow_inf_nan=False)
         except ValueError as error:

@@ -35,7 +35,6 @@ class Guard:
         if scope["type"] != "lifespan":
             try:
                 scope["user"] = await self._admit(scope)
-                _check_address(scope)
             except Refusal as refusal:
                 app = problems.refused(refusal)
             except DatabaseError as error:
@@ -78,9 +77,3 @@ class Guard:
             advice = "only this service's own pages may call it from a browser"
             return Refusal(403, f"the Origin {origin!r} is foreign; {advice}")
         return None
-
-
-def _check_address(scope: Scope) -> None:
-    """PostgreSQL's text cannot hold a NUL, so none may reach a query."""
-    if "\0" in scope["path"] or b"%00" in scope["query_string"]:
-        raise Refusal(400, "the URL holds a NUL character (%00); leave it out")

@@ -46,7 +46,7 @@ def test_a_job_goes_from_queued_to_succeeded(client, store):
     store.queue.finish(lease)
     job = fetch(client, job)
     assert (job["state"], job["trials"]) == ("succeeded", 1)
-    assert job["best"] == {"artifact": winner.artifact, "seconds": 0.001, "schedule": SCHEDULE}
+    assert job["best"] == {"artifact": winner.artifact, "seconds": 0.001, "schedule": SCHEDULE, "signature": None}
     assert winner.schedule != SCHEDULE
 
 
@@ -146,8 +146,8 @@ def test_a_size_may_be_zero(client, sizes):
         ({"sizes": {"M": 1.5, "N": 8}}, "sizes.M"),
         ({"sizes": {"M": True, "N": 8}}, "sizes.M"),
         ({"sizes": {"M": 10**30, "N": 8}}, "sizes.M"),
-        ({"sizes": {"M": 10**6, "N": 10**6}}, "limit for a job is 4 GiB"),
-        ({"sizes": {"M": 0, "N": 2**40}}, "limit for a job is 4 GiB"),
+        ({"sizes": {"M": 10**6, "N": 10**6}}, "limit for a job is 16 GiB"),
+        ({"sizes": {"M": 0, "N": 2**40}}, "limit for a job is 16 GiB"),
         ({"source": None}, "exactly one"),
         ({"operator": "both"}, "exactly one"),
         ({"source": None, "operator": "unknown"}, "no operator 'unknown'"),
@@ -156,7 +156,7 @@ def test_a_size_may_be_zero(client, sizes):
         ({"target": "cuda", "threads": 4}, "means nothing for cuda"),
         ({"threads": 0}, "threads"),
         ({"constant": ["Nope"]}, "Nope"),
-        ({"numerics": "fixed"}, "'fixed' is not supported"),
+        ({"numerics": "fast"}, "'fast' is not supported"),
         ({"budget_seconds": 0}, "greater than 0"),
         ({"budget_seconds": 10**6}, "86400"),
         ({"budget_seconds": 10**400}, "budget_seconds"),

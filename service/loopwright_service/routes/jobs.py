@@ -35,9 +35,7 @@ def submit_job(
     """Queue a job, or share the live one that has the same key, ranges, inputs and search."""
     fleet = Fleet.read(store)
     with limits.reading():
-        order = admission.read(store, fleet, body)
-        limits.check_job(order.problem)
-    request = replace(admission.admit(store, order), owner=caller.id)
+        request = replace(admission.admit(store, admission.read(store, fleet, body)), owner=caller.id)
     job = store.jobs.submit(request, idempotency_key=idempotency_key, most_queued=limits.QUEUED_JOBS)
     _log.info("job %s is submitted for %s", job.id, job.name, extra={"job": job.id, "token": caller.id})
     admission.warn_if_stranded(job, fleet)

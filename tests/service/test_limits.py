@@ -1,0 +1,68 @@
+"""The limits on sources and jobs."""
+
+import resource
+from pathlib import Path
+
+import pytest
+
+import loopwright as lw
+from loopwright_compiler import specialize
+from loopwright_compiler.language import effort, parse_operator
+from loopwright_service import limits
+from tests.client.support import MATMUL, serving
+from tests.service.blowups import BLOWUPS, TIME, blowup, operator, post_while_listing
+from tests.service.support import JOB, problem
+
+
+def test_a_server_short_of_memory_refuses_every_blowup_and_goes_on_answering(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOOPWRIGHT_DATABASE_URL", f"sqlite:///{tmp_path}/store.db")
+    monkeypatch.chdir(tmp_path)
+    with serving("--workers", "0") as (server, http):
+        # Threads' stacks count as data, and the pool's first threads have yet to start.
+        used = int(Path(f"/proc/{server.pid}/statm").read_text().split()[5]) * resource.getpagesize()
+        resource.prlimit(server.pid, resource.RLIMIT_DATA, (used + (256 << 20),) * 2)
+        for name, (_, words) in BLOWUPS.items():
+            refusal, others = post_while_listing(http, name)
+            assert words in problem(refusal, 422)["detail"], name
+            assert all(each.json()["items"] == [] for each in others)
+            assert len(others) > 2 or words != TIME
+        assert http.post("/v1/jobs", json=JOB).status_code == 202
+
+
+@pytest.mark.parametrize("route", ["operators", "jobs", "kernels/resolve", "kernels/history", "kernels/rollback"])
+def test_every_route_that_reads_a_source_limits_the_time_for_it(client, monkeypatch, route):
+    monkeypatch.setattr(limits, "READING_SECONDS", 0.05)
+    bodies = [blowup("reducers"), blowup("dependent loops")] if route != "operators" else []
+    for body in bodies or [{"source": BLOWUPS["reducers"][0]}]:
+        assert "0.05 s of processor time" in problem(client.post(f"/v1/{route}", json=body), 422)["detail"]
+
+
+def test_a_limit_that_has_struck_leaves_the_compiler_sound():
+    parsed = parse_operator(BLOWUPS["dependent loops"][0])
+    with pytest.raises(lw.OperatorError, match=TIME), effort.limited(0.02):
+        specialize(parsed, {"N": 1000})
+    assert specialize(parse_operator(MATMUL), dict.fromkeys("MKN", 4)).operations == 128
+
+
+def test_a_range_counts_at_its_largest(client):
+    body = JOB | {"sizes": {"M": {"min": 1, "max": 10**9}, "N": 1000}}
+    for route in ("/v1/jobs", "/v1/kernels/resolve"):
+        assert "16 GiB" in problem(client.post(route, json=body), 422)["detail"]
+
+
+def test_the_limits_stand_above_large_real_jobs(client):
+    jobs = [
+        {"source": MATMUL, "sizes": dict.fromkeys("MKN", 16384)},
+        {"source": MATMUL, "sizes": {"M": {"min": 1, "max": 4096}, "K": 8192, "N": 128_256}},
+        {"source": operator("E = pad(A, 0)", "Y[i] = " + "+".join(f"E[i+{n}]" for n in range(81))), "sizes": {"N": 99}},
+    ]
+    for job in jobs:
+        assert client.post("/v1/jobs", json=job).status_code == 202
+
+
+@pytest.mark.parametrize(
+    "schedule", ["Y.unroll(i)", "a, b = Y.split(i, 1000)\nY.unroll(a)\nY.unroll(b)", "Y.vectorize(i, 1000000)"]
+)
+def test_a_million_fold_unroll_is_refused(schedule):
+    with pytest.raises(lw.ScheduleError, match=r"limit|at most|1 to 256"):
+        lw.build(operator("Y[i] = A[i] + 1"), schedule, {"N": 10**6})
