@@ -21,6 +21,7 @@ class Case:
     isa: str = "cpu"
     threads: int = 2
     seed: int = 0
+    numerics: str = "default"
 
     @property
     def fixed_sizes(self):

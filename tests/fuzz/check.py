@@ -4,7 +4,7 @@ import re
 import signal
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -96,10 +96,10 @@ class _Run:
             case = outcome.case = _random_case(random, job) if random else job
         with self._in("operator"):
             operator = parse_operator(case.operator)
-            problem = specialize(operator, case.fixed_sizes, case.constant)
+            problem = specialize(operator, case.fixed_sizes, case.constant, case.numerics)
         target = resolve_target(case.isa, None if case.gpu else case.threads)
         if case.tuner_seed is not None:
-            if case.threads == 3:  # Then the rules take these small tensors for large ones.
+            if case.threads == 3 and not case.gpu:  # Then the rules take these small tensors for large ones.
                 target = replace(target, l1_bytes=32, l2_bytes=16)
             with self._in("tuner"):
                 case = outcome.case = replace(case, schedule=write_schedule(problem, target, _chooser(case.tuner_seed)))
@@ -119,9 +119,12 @@ class _Run:
         with self._in("generate"):
             outcome.coverage = coverage_of(case, problem.pipeline)
             arguments = arguments_for(case, operator)
-        self._compare("simulator", simulated, operator, arguments)
+        results = self._compare("simulator", simulated, operator, arguments)
         if native:
-            self._compare("native", native, operator, arguments)
+            results = self._compare("native", native, operator, arguments)
+        if results and case.numerics == "fixed":
+            with self._in("plain loops"), suppress(_OutOfTime), _time_limit(0 if native else _SIMULATOR_SECONDS):
+                _require_same_bits(results, _call(_plain_loops(case, operator, target), case, operator, arguments))
 
     def _kernels(self, problem, target):
         case, native = self._outcome.case, None
@@ -140,7 +143,7 @@ class _Run:
                 results = _call(kernel, case, operator, arguments)
         except _OutOfTime:
             notes.add("too long to simulate")
-            return
+            return None
         except IndexError as error:
             with self._in("reference"):
                 needs_bad_read = _raises_index_error(operator, case.sizes, arguments)
@@ -148,7 +151,7 @@ class _Run:
             if not needs_bad_read:
                 raise error
             notes.add("rightly raised IndexError")
-            return
+            return None
         with self._in("reference"):
             try:
                 cause, detail = "wrong result", find_mismatch(operator, case.sizes, arguments, results)
@@ -160,10 +163,31 @@ class _Run:
         values = np.concatenate([result.astype(np.float64).ravel() for result in results])
         if not np.any(np.isfinite(values) & (values != 0)):
             notes.add("results empty, or all 0, inf or NaN")
+        return results
+
+
+def _plain_loops(case, operator, target):
+    """With the sizes open that the case fixes, and the other way round, as the variants of a range have them."""
+    try:
+        problem = specialize(operator, {name: case.sizes[name] for name in case.symbolic}, (), "fixed")
+    except OperatorError:  # Some reads are in bounds only at these sizes.
+        problem = specialize(operator, case.sizes, (), "fixed")
+    if case.gpu:
+        return simulate_program(problem, lower_for_simulator(problem, "", MACHINE), "")
+    return Kernel(compile_kernel(problem, "", target))
+
+
+def _require_same_bits(results, expected):
+    """Which NaN it is may differ."""
+    for result, plain in zip(results, expected, strict=True):
+        bits = [np.where(array != array, np.zeros_like(array), array).tobytes() for array in (result, plain)]
+        if bits[0] != bits[1] or not np.array_equal(result != result, plain != plain):
+            raise _Wrong("other bits under fixed numerics", f"{result} against {plain}")
 
 
 def _random_case(random, seed):
     case = replace(random_operator(random), seed=seed, threads=random.choice([2, 3]))
+    case = replace(case, numerics="fixed" if seed % 7 == 6 else "default")
     form = random.random()
     if form < 0.33:
         # The first has no asynchronous copies. The last means the simulator's machine, where CPU steps may join in.
@@ -210,7 +234,7 @@ def _call(kernel, case, operator, arguments):
         name: GuardedArray.frozen_copy(value, placement).array if isinstance(value, np.ndarray) else value
         for name, value in arguments.items()
     }
-    named |= {name: case.sizes[name] for name in case.symbolic}
+    named |= {name: size for name, size in case.sizes.items() if name not in kernel.sizes}
     outputs = [
         GuardedArray(result.dtype.numpy, tuple(size_value(extent, case.sizes) for extent in result.shape), placement)
         for result in operator.results

@@ -49,7 +49,9 @@ def factor_long_reductions(draft: Draft, target: Target) -> None:
     """A reduction with too few points to go around the threads is cut into partial results."""
     for name, profile in Graph(draft.stages, draft.pipeline).profiles.items():
         stage = profile.stage
-        if not stage.reduction or target.threads == 1 or profile.points * profile.terms < 2 * _TERMS_WORTH_A_THREAD:
+        if not stage.reduction or profile.is_ordered:
+            continue
+        if target.threads == 1 or profile.points * profile.terms < 2 * _TERMS_WORTH_A_THREAD:
             continue
         loop = max(stage.reduction_variables, key=lambda variable: min(profile.extents[variable], 8 * target.threads))
         is_short_of_points = profile.points < 4 * target.threads

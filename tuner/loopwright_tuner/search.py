@@ -69,6 +69,11 @@ class Search:
             return self._ask()
         return None
 
+    def suggest(self, values: Values) -> None:
+        """Have the point nearest to these values proposed next, unless it has been tried."""
+        if self._is_new(point := self._space.nearest(values)):
+            self._study.enqueue_trial(positions(point))
+
     def tell(self, candidate: Candidate, cost: float | None) -> None:
         """`cost` is its time as a multiple of the default schedule's, or None if it failed."""
         self._costs[candidate.schedule] = _value(cost)

@@ -74,7 +74,7 @@ def instructions(exprs: Iterable[Expr], moving: Iterable[Var]) -> float:
 class Profile:
     def __init__(self, stage: Stage, pipeline: Pipeline) -> None:
         self.stage, self._pipeline = stage, pipeline
-        self._middle: dict[Var, int] = dict.fromkeys(pipeline.sizes, NOMINAL_SIZE)
+        self._middle = {size: pipeline.typical.get(size, NOMINAL_SIZE) for size in pipeline.sizes}
         self.extents: dict[Var, int] = {}
         self.fixed = {
             axis for axis, span in zip(stage.axes, stage.domain, strict=True) if isinstance(span.extent, Const)
@@ -94,6 +94,11 @@ class Profile:
         """A constant bound on each reduction loop, or infinity."""
         self.points = prod(self.extents[axis] for axis in stage.axes)
         self.terms = prod(self.extents[variable] for variable in self.lengths)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether fixed numerics keep lanes, threads and partial results from dividing its terms."""
+        return self.stage.reduction is not None and self.stage.reduction.reducer.is_ordered
 
     def lengths_of(self, region: Region) -> dict[Var, float]:
         return {axis: round(region[axis].length) for axis in self.stage.axes}

@@ -71,7 +71,8 @@ class TileModel:
     def _candidates(self, extents: Mapping[Var, float]) -> Iterator[Tile]:
         profile, stage = self.profile, self.profile.stage
         movable = [axis for axis in stage.axes if axis not in self._bounding and extents[axis] > 1]
-        vectors = [*movable[::-1], *[v for v in stage.reduction_variables[-1:] if profile.extents[v] > 2]]
+        terms = () if profile.is_ordered else stage.reduction_variables[-1:]
+        vectors = [*movable[::-1], *[loop for loop in terms if profile.extents[loop] > 2]]
         if stage.reduction is None:
             yield from (Tile(axis, self.lanes, count) for axis in vectors for count in (1, 2, 4))
             yield Tile(None, 1)

@@ -277,6 +277,9 @@ class Reducer:
     """How two states become one. `combine` is over `left` and `right`, and may be applied in any order.
 
     `advance` is a cheaper equivalent for when `right` is one term, later in the reduction than all of `left`.
+
+    Under fixed numerics, one that `is_ordered` must meet its terms one by one, in the order of the text. A sum that
+    `is_fused` has a product for its term, and adds it without rounding it first.
     """
 
     left: tuple[Var, ...]
@@ -284,6 +287,8 @@ class Reducer:
     combine: tuple[Expr, ...]
     advance: tuple[Expr, ...]
     identity: tuple[Expr, ...]
+    is_ordered: bool = False
+    is_fused: bool = False
 
 
 @dataclass(frozen=True, slots=True)

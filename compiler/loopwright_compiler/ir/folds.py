@@ -9,6 +9,9 @@ from loopwright_compiler.ir.walk import nodes, substituter
 def combined(
     reducer: Reducer, left: tuple[Expr, ...], right: tuple[Expr, ...], *, in_order: bool = False
 ) -> tuple[Expr, ...]:
+    if reducer.is_fused:
+        assert build.is_op(right[0], "mul"), "no pass may take a product of tensor values apart"
+        return (build.apply("fma", *right[0].children, left[0]),)
     formulas = reducer.advance if in_order else reducer.combine
     replace = substituter(dict(zip((*reducer.left, *reducer.right), (*left, *right), strict=True)))
     first, *rest = map(replace, formulas)

@@ -16,6 +16,7 @@ from loopwright_compiler.ir.walk import nodes, substituter
 from loopwright_compiler.language.tree import INDEX
 from loopwright_compiler.lower.place import Place
 from loopwright_compiler.pipeline.stage import Numbering, Stage
+from loopwright_compiler.schedule.numerics import require_fixed_order
 from loopwright_compiler.schedule.order import keeps_order, require_safe_order
 from loopwright_compiler.schedule.state import Fuse, Mark, Plan, Relation, Split, refusal
 from loopwright_compiler.schedule.tensorize import DOT_TERMS, dot_factors
@@ -96,6 +97,7 @@ class StageLoops:
         reducing = [leaf.variable for leaf in leaves if leaf.reduces and leaf.kind not in ("lanes", "bound")]
         self.in_order = keeps_order(stage.reduction_variables, self._relations, reducing)
         """Whether each accumulator meets its terms in the order of the text."""
+        require_fixed_order(plan, keeps_order=self.in_order)
         self._values: dict[Var, Expr] = {}
         self._named: dict[Var, Var] = {}
         self.bindings: list[Binding] = []

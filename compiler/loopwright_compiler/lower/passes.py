@@ -41,6 +41,8 @@ MOST_UNROLLED_OPERATIONS: Final = 100_000
 
 def lower(schedule: Schedule, machine: Machine, passes: Sequence[Pass] = PASSES) -> Program:
     pipeline = schedule.pipeline
+    if pipeline.has_fixed_numerics:  # The text has settled what is fused.
+        passes = [run_pass for run_pass in passes if run_pass is not fuse_multiply_adds]
     nests = Realizer(schedule, machine)
     tensors = frozenset([tensor.buffer for tensor in (*pipeline.inputs, *pipeline.results, *nests.prepared)])
     run, prepare = nests.run, nests.prepare

@@ -27,6 +27,7 @@ from loopwright_compiler.ir.simplify import proves
 from loopwright_compiler.ir.walk import nodes, substituter
 from loopwright_compiler.language import tree
 from loopwright_compiler.language.tree import DATA_LOOP_LIMIT, INDEX
+from loopwright_compiler.pipeline.numerics import ordered_as_written, rounded_as_written
 from loopwright_compiler.pipeline.reducers import search_reducer, simple_reducer
 from loopwright_compiler.pipeline.stage import FIRST_STAGE_ID, Numbering, Stage, Tensor
 from loopwright_runtime.dtypes import I32, I64
@@ -54,11 +55,13 @@ class Translator:
     kernel runs; in any other stage, the read is replaced by the stage's definition.
     """
 
-    def __init__(self, operator: tree.Operator, sizes: Mapping[str, int]) -> None:
+    def __init__(self, operator: tree.Operator, sizes: Mapping[str, int], has_fixed_numerics: bool = False) -> None:
+        self._has_fixed_numerics = has_fixed_numerics
         parameters = Numbering(0)
+        # Fixed sizes take an id too, so that the variants of a range agree on the others'.
+        variables = [parameters.variable(parameter.size.name) for parameter in operator.sizes]
         self.sizes: dict[str, Expr] = {
-            name: Const(sizes[name]) if name in sizes else parameters.variable(name)
-            for name in [parameter.size.name for parameter in operator.sizes]
+            size.label: Const(sizes[size.label]) if size.label in sizes else size for size in variables
         }
         self.scalars = {scalar.name: parameters.variable(scalar.name, scalar.dtype) for scalar in operator.scalars}
         self.numbering = Numbering(FIRST_STAGE_ID)
@@ -135,6 +138,8 @@ class Translator:
                 values = [self._expr(operand, scope) for operand in operands]
                 if operation in _NEED_EXACTNESS and any(value.dtype is INDEX and value.from_data for value in values):
                     return build.cast(build.apply(operation, *[build.cast(value, I64) for value in values]), expr.dtype)
+                if self._has_fixed_numerics and expr.dtype.is_float:
+                    return rounded_as_written(expr, values)
                 return build.apply(operation, *values)
             case tree.Cast(operand, dtype):
                 return build.cast(self._expr(operand, scope), dtype)
@@ -210,7 +215,7 @@ class Translator:
         terms = tuple([self._expr(term, scope) for term in source.terms])
         finished: tuple[Expr, ...]
         if source.reducer is not None:
-            reducer = self._custom_reducer(source.reducer, terms)
+            reducer = self._pinned(self._custom_reducer(source.reducer, terms), source)
             init = tuple([self._expr(value, scope) for value in source.reducer.init or ()])
             finished = combined(reducer, init, reducer.left) if init else reducer.left
         elif source.kind in ("argmax", "argmin"):
@@ -219,9 +224,12 @@ class Translator:
             terms = (terms[0], build.cast(variables[0], counter))
             finished = (_found(build.cast(reducer.left[1], I64), start, source.loops[0].step),)
         else:
-            reducer = simple_reducer(source.kind, terms[0].dtype, self.numbering)
+            reducer = self._pinned(simple_reducer(source.kind, terms[0].dtype, self.numbering), source)
             finished = reducer.left
         return Reduction(tuple(variables), tuple(extents), tuple(conditions), terms, reducer), finished
+
+    def _pinned(self, reducer: Reducer, source: tree.Reduction) -> Reducer:
+        return ordered_as_written(reducer, source) if self._has_fixed_numerics else reducer
 
     def _extent(self, loop: tree.Loop, start: Expr, stop: Expr, conditions: list[Expr]) -> Expr:
         extent = build.ceil_divide(stop - start, loop.step)

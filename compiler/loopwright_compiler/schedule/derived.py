@@ -12,6 +12,7 @@ from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import rewriter, substituter
 from loopwright_compiler.pipeline.reads import cover, regions_read
 from loopwright_compiler.pipeline.stage import Numbering, Stage, Tensor
+from loopwright_compiler.schedule.numerics import out_of_order
 from loopwright_compiler.schedule.order import keeps_order, require_safe_order
 from loopwright_compiler.schedule.placement import checked_scope
 from loopwright_compiler.schedule.state import Layout, Plan, Relation, Schedule, Site, listed, refusal
@@ -157,6 +158,8 @@ def rfactor(schedule: Schedule, plan: Plan, names: tuple[str, ...], loop: Var, f
     old, spatial = plan.stage, plan.spatial_loops
     if old.reduction is None or loop not in plan.reducing:
         raise refusal(f"rfactor takes a reduction loop, and {plan.name}'s are: {listed(plan.reduction_loops)}")
+    if old.reduction.reducer.is_ordered:
+        raise out_of_order(plan, "rfactor would take them in parts")
     if not -len(spatial) - 1 <= factor_axis <= len(spatial):
         raise refusal(
             f"factor_axis must be from 0 to {len(spatial)}, a place among the spatial loops {listed(spatial)}"

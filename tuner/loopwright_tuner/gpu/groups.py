@@ -39,7 +39,7 @@ class Member:
     @property
     def spread(self) -> list[Var]:
         """The loops that the threads of one row can divide."""
-        return self.columns or list(self.profile.lengths)
+        return self.columns or ([] if self.profile.is_ordered else list(self.profile.lengths))
 
     @property
     def row_bytes(self) -> int:

@@ -53,6 +53,9 @@ def reduction_loops(profile: Profile) -> tuple[list[Var], Var | None, list[Var]]
         bounds = [bound_of(profile, other) for other in (loop, *windows)]
         if loop is not chunked and bounds[0] <= _LONGEST_WINDOW and prod(bounds) <= _MOST_WINDOW_TERMS:
             windows.insert(0, loop)
+        elif profile.is_ordered:  # The three kinds nest as rest, chunks and windows, which must be the text's order.
+            chunked = loop
+            break
     return windows, chunked, [loop for loop in profile.lengths if loop is not chunked and loop not in windows]
 
 

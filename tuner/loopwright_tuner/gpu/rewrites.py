@@ -90,7 +90,7 @@ def factor_across_blocks(draft: Draft, target: GpuTarget) -> None:
     """A reduction with too few points to go around the multiprocessors is cut into partial results."""
     graph = Graph(draft.stages, draft.pipeline)
     for name, profile in graph.profiles.items():
-        if not profile.lengths or any(length.from_data for length in profile.lengths.values()):
+        if not profile.lengths or profile.is_ordered or any(length.from_data for length in profile.lengths.values()):
             continue
         points, terms = count_of(profile, profile.stage.axes), count_of(profile, profile.lengths)
         if is_contraction(profile):
