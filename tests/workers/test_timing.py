@@ -61,6 +61,22 @@ def test_a_short_disturbance_does_not_lose_a_race():
     assert race(disturbed, winner, 0.6).wins
 
 
+@pytest.mark.parametrize("lasting", [0.05, 0.09])
+def test_a_kernel_that_leads_only_while_a_core_is_away_does_not_win(lasting):
+    now = [0.0]
+
+    def watch(calm, disturbed):
+        def repeat(calls):
+            now[0] += (taken := calls * (disturbed if now[0] < lasting else calm))
+            return taken
+
+        return Stopwatch(repeat, calm, lambda: now[0])
+
+    measured = race(watch(1.05e-4, 2e-4), watch(1e-4, 2.6e-4), 0.6)
+    assert not measured.wins
+    assert measured.ratio == pytest.approx(1.05)
+
+
 def test_a_lucky_early_time_does_not_shut_out_a_later_challenger():
     machine = Machine(0)
     winner = machine.watch(0.01)

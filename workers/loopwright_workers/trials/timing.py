@@ -1,7 +1,8 @@
 """Timing kernels on a machine whose speed drifts.
 
 No two times are compared unless they were taken within a moment of each other. A race times two kernels in turn, and
-judges the ratios within its pairs, in which the drift cancels.
+judges the ratios within its pairs, in which the drift cancels. A disturbance does not cancel: while a core is taken
+away, a kernel of many small tasks passes one that is faster at other times. So only the calm pairs count.
 """
 
 import math
@@ -9,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from statistics import median
-from typing import Final
+from typing import Final, NamedTuple
 
 from loopwright_workers.outcomes import REQUIRED_GAIN, Measured
 
@@ -34,8 +35,28 @@ _CLOSE_RATIO: Final = 1.25
 _LEAST_RACE_SECONDS: Final = 0.04
 """A close race lasts this long. A shorter one can lie within one disturbance, and compiling the kernel took longer."""
 
+_LEAST_WIN_SECONDS: Final = 0.12
+"""Wins are few, and a false one is costly: it replaces a better kernel, and misleads the search."""
+
+_CALM_RATIO: Final = 1.25
+"""A pair is calm unless it is this much slower than the quickest quarter, and a race unless its winner is than usual."""
+
 _LOST_AFTER: Final = ((3, 1.05), (5, 1.0), (9, 0.985), (15, 0.975))
 """A race is given up once it has this many pairs, and their median ratio is above this."""
+
+
+class _Pair(NamedTuple):
+    challenger: float
+    winner: float
+
+    @property
+    def ratio(self) -> float:
+        return self.challenger / self.winner
+
+    @property
+    def pace(self) -> float:
+        """Picking pairs by this favours neither kernel."""
+        return math.sqrt(self.challenger * self.winner)
 
 
 class Stopwatch:
@@ -48,6 +69,8 @@ class Stopwatch:
         self.clock = clock
         self._repeat = repeat
         self._latest: deque[tuple[float, float]] = deque(maxlen=5)
+        self.in_races: deque[float] = deque(maxlen=5)
+        """Its time in the last races that it had as the winner."""
 
     def sample(self) -> float:
         """Seconds per call."""
@@ -92,22 +115,36 @@ def challenge(challenger: Stopwatch, winner: Stopwatch, allowance_seconds: float
 
 def race(challenger: Stopwatch, winner: Stopwatch, allowance_seconds: float) -> Measured:
     """Time two kernels in turn until the verdict is clear, or the allowance is spent."""
-    started = challenger.clock()
-    samples: list[float] = []
-    ratios: list[float] = []
-    while len(ratios) < _FEWEST_PAIRS or not _is_over(ratios, challenger.clock() - started, allowance_seconds):
+    started, usual = challenger.clock(), median(winner.in_races or [math.inf])
+    pairs: list[_Pair] = []
+    while len(pairs) < _FEWEST_PAIRS or not _is_over(pairs, usual, challenger.clock() - started, allowance_seconds):
         # Who goes first alternates, so that a steady drift favours neither.
-        order = (winner, challenger) if len(ratios) % 2 == 0 else (challenger, winner)
+        order = (winner, challenger) if len(pairs) % 2 == 0 else (challenger, winner)
         seconds = {watch: watch.sample() for watch in order}
-        samples.append(seconds[challenger])
-        ratios.append(seconds[challenger] / seconds[winner])
-    return Measured(median(samples), len(samples), median(ratios), len(ratios), _is_faster(ratios, deviations=1.7))
+        pairs.append(_Pair(seconds[challenger], seconds[winner]))
+    calm = _calm(pairs)
+    winner.in_races.append(median(pair.winner for pair in calm))
+    ratios = [pair.ratio for pair in calm]
+    wins = _is_faster(ratios, deviations=1.7)
+    return Measured(median(pair.challenger for pair in calm), len(pairs), median(ratios), len(calm), wins)
 
 
-def _is_over(ratios: Sequence[float], seconds: float, allowance_seconds: float) -> bool:
-    is_spent = seconds > allowance_seconds or len(ratios) == _MOST_PAIRS
-    is_too_soon = seconds < _LEAST_RACE_SECONDS and median(ratios) < _CLOSE_RATIO
-    return is_spent or (not is_too_soon and _is_decided(ratios))
+def _calm(pairs: Sequence[_Pair]) -> Sequence[_Pair]:
+    if len(pairs) < 4 * _FEWEST_PAIRS:
+        return pairs
+    bound = _CALM_RATIO * sorted(pair.pace for pair in pairs)[len(pairs) // 4]
+    return [pair for pair in pairs if pair.pace <= bound]
+
+
+def _is_over(pairs: Sequence[_Pair], usual_seconds: float, seconds: float, allowance_seconds: float) -> bool:
+    calm = _calm(pairs)
+    ratios = [pair.ratio for pair in calm]
+    least_seconds = _LEAST_WIN_SECONDS if median(ratios) <= 1 - REQUIRED_GAIN else _LEAST_RACE_SECONDS
+    if median(pair.winner for pair in calm) > _CALM_RATIO * usual_seconds:
+        least_seconds *= 2
+    if seconds < min(least_seconds, allowance_seconds) and median(ratios) < _CLOSE_RATIO:
+        return False
+    return seconds > allowance_seconds or len(pairs) >= _MOST_PAIRS or _is_decided(ratios)
 
 
 def _is_decided(ratios: Sequence[float]) -> bool:
