@@ -1,19 +1,16 @@
 """`lw.build` and `lw.lower`: one schedule, with no measurement."""
 
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
 
+from loopwright._arguments import by_name, constant_names
 from loopwright._targets import Destination
 from loopwright_compiler import Problem, compile_kernel, lower_to_text, specialize
 from loopwright_compiler.language import parse_operator
 from loopwright_compiler.simulator import simulate
 from loopwright_runtime import library
 from loopwright_runtime.kernel import Kernel
-from loopwright_runtime.names import as_identifier
 from loopwright_runtime.numerics import DEFAULT_NUMERICS
 from loopwright_runtime.sizes import GivenSize
-
-T = TypeVar("T")
 
 
 def build(
@@ -58,22 +55,4 @@ def pose(
     source: str, sizes: Mapping[str, GivenSize] | None, constant: Iterable[str] | None, numerics: str = DEFAULT_NUMERICS
 ) -> Problem:
     given = by_name(sizes, "sizes must map names to numbers or ranges, such as {'M': 128} or {'M': (1, 512)}")
-    return specialize(parse_operator(library.expand(source)), given, _constant_names(constant), numerics)
-
-
-def by_name(values: Mapping[str, T] | None, rule: str) -> dict[str, T]:
-    """A caller's mapping, under the names that the operator knows. `rule` says what it should be."""
-    if values is None:
-        return {}
-    if not isinstance(values, Mapping):
-        raise TypeError(f"{rule}, not be of type {type(values).__name__}")
-    return {as_identifier(str(name)): value for name, value in values.items()}
-
-
-def _constant_names(constant: Iterable[str] | None) -> list[str]:
-    if constant is None:
-        return []
-    names = list(constant) if isinstance(constant, Iterable) and not isinstance(constant, str) else [constant]
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError("constant must list the names of inputs, such as ['W']; their values go to Kernel.bind")
-    return [as_identifier(name) for name in names]
+    return specialize(parse_operator(library.expand(source)), given, constant_names(constant), numerics)

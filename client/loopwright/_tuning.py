@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from loopwright._arguments import by_name
 from loopwright._budget import budget_seconds
-from loopwright._building import by_name, pose
+from loopwright._building import pose
 from loopwright._targets import target_to_tune
 from loopwright_runtime.kernel import Kernel
 from loopwright_runtime.numerics import DEFAULT_NUMERICS

@@ -1,5 +1,6 @@
 """The compiler's stages in a row: schedule, lower, generate code."""
 
+from loopwright_compiler.bundle import Bundle, lower_bundle
 from loopwright_compiler.codegen import backend
 from loopwright_compiler.codegen.entry import emit_module
 from loopwright_compiler.codegen.gpu.device import instruction_set
@@ -12,7 +13,8 @@ from loopwright_compiler.lower.passes import OUTLINE, PASSES, lower
 from loopwright_compiler.lower.program import Machine, Program
 from loopwright_compiler.manifest import describe
 from loopwright_compiler.problem import Problem
-from loopwright_compiler.schedule.steps import apply_schedule
+from loopwright_compiler.schedule.state import Schedule
+from loopwright_compiler.schedule.variants import write_branches
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.cuda.target import AnyTarget, GpuTarget
 
@@ -23,24 +25,27 @@ def machine_of(target: AnyTarget | Machine) -> Machine:
     return target if isinstance(target, Machine) else Machine(target.isa.name, target.isa.vector_bytes)
 
 
-def _program(problem: Problem, schedule: str, target: AnyTarget) -> Program:
-    program = lower(apply_schedule(problem.pipeline, schedule), machine_of(target))
-    return as_kernels(program, target.isa) if isinstance(target, GpuTarget) else program
+def _bundle(problem: Problem, text: str, target: AnyTarget) -> Bundle:
+    def program_of(schedule: Schedule) -> Program:
+        program = lower(schedule, machine_of(target))
+        return as_kernels(program, target.isa) if isinstance(target, GpuTarget) else program
+
+    return lower_bundle(problem, text, program_of)
 
 
 @deep_recursion()
 def compile_kernel(problem: Problem, schedule: str, target: AnyTarget) -> Artifact:
     """An empty schedule gives plain loops."""
-    program, name = _program(problem, schedule, target), problem.operator.name
+    bundle, name = _bundle(problem, schedule, target), problem.operator.name
     if isinstance(target, GpuTarget):
-        launcher = Launcher(program, target, name)
+        launcher = Launcher(bundle, target, name)
         ptx = backend.assembly(launcher.device.text, launcher.device.isa)
         source, host = launcher.embedding(ptx), target.launcher
     else:
-        ptx, source, host = None, emit_module(program, target, name), target.isa
+        ptx, source, host = None, emit_module(bundle, target, name), target.isa
     manifest = describe(
         problem,
-        program,
+        bundle,
         symbol=source.symbol,
         isa=target.isa.name,
         features=host.features,
@@ -53,20 +58,22 @@ def compile_kernel(problem: Problem, schedule: str, target: AnyTarget) -> Artifa
 @deep_recursion()
 def lower_to_text(problem: Problem, schedule: str, target: AnyTarget | Machine, *, final: bool = False) -> str:
     """The loop nest. Unless it is `final`, its loops are not yet partitioned and unrolled, and it has no barriers."""
-    program = lower(apply_schedule(problem.pipeline, schedule), machine_of(target), PASSES if final else OUTLINE)
-    run = show_nest(program.run.body)
-    if is_nothing(program.prepare.body):
+    bundle = lower_bundle(problem, schedule, lambda plan: lower(plan, machine_of(target), PASSES if final else OUTLINE))
+    runs = [(member.bounds, show_nest(member.program.run.body)) for member in bundle.members]
+    run = write_branches([*runs[:-1], ({}, runs[-1][1])])
+    early = [member.prepare.body for member in bundle.members if not is_nothing(member.prepare.body)]
+    if not early:
         return run
-    return f"# Once, when the constants are bound:\n{show_nest(program.prepare.body)}# At each call:\n{run}"
+    return f"# Once, when the constants are bound:\n{''.join(map(show_nest, early))}# At each call:\n{run}"
 
 
 @deep_recursion()
 def lower_to_llvm(problem: Problem, schedule: str, target: AnyTarget) -> str:
     """For a GPU this is the device's code, without the launcher."""
-    program, name = _program(problem, schedule, target), problem.operator.name
+    bundle, name = _bundle(problem, schedule, target), problem.operator.name
     if isinstance(target, GpuTarget):
-        return Launcher(program, target, name).device.text
-    return emit_module(program, target, name).text
+        return Launcher(bundle, target, name).device.text
+    return emit_module(bundle, target, name).text
 
 
 def lower_to_assembly(problem: Problem, schedule: str, target: AnyTarget) -> str:

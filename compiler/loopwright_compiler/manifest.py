@@ -2,9 +2,9 @@
 
 from typing import Final
 
+from loopwright_compiler.bundle import Bundle
 from loopwright_compiler.ir.expr import Const
 from loopwright_compiler.ir.printer import show
-from loopwright_compiler.lower.program import Program
 from loopwright_compiler.pipeline import stage
 from loopwright_compiler.problem import Problem
 from loopwright_runtime.manifest import FreeSize, Manifest, Scalar, Tensor
@@ -15,7 +15,7 @@ COMPILER_VERSION: Final = "1"
 
 def describe(
     problem: Problem,
-    program: Program,
+    bundle: Bundle,
     *,
     symbol: str,
     isa: str,
@@ -23,7 +23,7 @@ def describe(
     threads: int,
     launcher: str | None = None,
 ) -> Manifest:
-    operator, pipeline = problem.operator, program.pipeline
+    operator, pipeline = problem.operator, bundle.pipeline
 
     def tensor(source: stage.Tensor) -> Tensor:
         shape = tuple([extent.value if isinstance(extent, Const) else show(extent) for extent in source.shape])
@@ -45,7 +45,7 @@ def describe(
         scalars=tuple([Scalar(scalar.name, scalar.dtype, scalar.default) for scalar in operator.scalars]),
         fixed_sizes=dict(problem.sizes),
         free_sizes=tuple([FreeSize(size.label, sources[size.label]) for size in pipeline.sizes]),
-        prepare_sizes=tuple([size.label for size in program.prepare_sizes]),
+        prepare_sizes=tuple([size.label for size in bundle.prepare_sizes]),
         faults=pipeline.faults,
         launcher=launcher,
         size_ranges={name: (span.min, span.max) for name, span in problem.ranges.items()},

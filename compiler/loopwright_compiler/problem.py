@@ -13,6 +13,7 @@ from loopwright_compiler.ir.walk import nodes, substitute, substituter
 from loopwright_compiler.language.tree import INDEX, Operator
 from loopwright_compiler.pipeline.assemble import assemble
 from loopwright_compiler.pipeline.stage import Pipeline, Stage, Tensor
+from loopwright_compiler.schedule.variants import Box
 from loopwright_runtime.dtypes import BOOL
 from loopwright_runtime.errors import OperatorError
 from loopwright_runtime.numerics import DEFAULT_NUMERICS, FIXED_NUMERICS, known_numerics
@@ -79,11 +80,11 @@ class Problem:
             for need in pipeline.requirements
         )
 
-    def accepted_near(self, point: Mapping[str, int], box: Mapping[str, Size] | None = None) -> dict[str, int] | None:
+    def accepted_near(self, point: Mapping[str, int], box: Box | None = None) -> dict[str, int] | None:
         """This point if it is accepted, or else a near one that is, within the ranges or a part of them."""
         facts, limits = self.pipeline.facts, dict[str, tuple[int, int]]()
         for size in self.pipeline.typical:
-            low, high = ends((box or self.ranges)[size.label])
+            low, high = box[size.label] if box else ends(self.ranges[size.label])
             # Facts count on there being work, which a size of 0 has not.
             limits[size.label] = low and int(max(low, facts.lower(size))), int(min(high, facts.upper(size)))
         nearby = itertools.islice(_outward(point, limits), _MOST_NEIGHBOURS)
@@ -151,7 +152,7 @@ def _read_sizes(operator: Operator, sizes: Mapping[str, GivenSize]) -> dict[str,
     return given
 
 
-def _outward(point: Mapping[str, int], limits: Mapping[str, tuple[int, int]]) -> Iterator[dict[str, int]]:
+def _outward(point: Mapping[str, int], limits: Box) -> Iterator[dict[str, int]]:
     """The points within the limits, by their greatest distance from this one along any size."""
     if any(low > high for low, high in limits.values()):
         return

@@ -29,12 +29,12 @@ from loopwright_compiler.ir.stmt import (
 from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.language.tree import Position
 from loopwright_compiler.lower.passes import OUTLINE, lower
-from loopwright_compiler.lower.program import Machine
+from loopwright_compiler.lower.program import Machine, Program
 from loopwright_compiler.lower.sites import describe
 from loopwright_compiler.pipeline.stage import Pipeline, Stage
 from loopwright_compiler.problem import Problem
 from loopwright_compiler.schedule.state import Schedule
-from loopwright_compiler.schedule.steps import apply_schedule
+from loopwright_compiler.variants import lower_variants
 
 THRESHOLD: Final = 8
 """Overlapping tiles stay well under this. A 3x3 stencil's input, computed anew for each point, is over it."""
@@ -67,16 +67,19 @@ def find_recomputation(
     problem: Problem, text: str, machine: Machine, threshold: float = THRESHOLD
 ) -> list[Recomputation]:
     """The stages that are computed at least `threshold` times over, but for plain copies and cheap inlined stages."""
-    schedule = apply_schedule(problem.pipeline, text)
-    program = lower(schedule, machine, OUTLINE)
-    sizes = _nominal_sizes(problem.pipeline)
+    _, variants = lower_variants(problem, text, lambda schedule: lower(schedule, machine, OUTLINE))
+    return [found for variant in variants for found in _recomputed(variant.schedule, variant.program, threshold)]
+
+
+def _recomputed(schedule: Schedule, program: Program, threshold: float) -> list[Recomputation]:
+    sizes = _nominal_sizes(schedule.pipeline)
     if sizes is None:
         return []
     start = _Sample({size: np.array([value]) for size, value in sizes.items()}, np.ones(1), np.ones(1))
     census = _Census(schedule)
     for routine in (program.prepare, program.run):
         census.visit(routine.body, start)
-    stages = {stage.name: stage for stage in (*problem.pipeline.stages, *[p.stage for p in schedule.plans.values()])}
+    stages = {stage.name: stage for stage in (*schedule.pipeline.stages, *[p.stage for p in schedule.plans.values()])}
     times = _times_computed(schedule, census.points, start)
     assumed = {size.label: value for size, value in sizes.items()}
     found = []
@@ -109,6 +112,7 @@ def _nominal_sizes(pipeline: Pipeline) -> dict[Var, int] | None:
     shifts = random.integers(-8, 3, (_SAMPLES, len(pipeline.sizes))) * random.uniform(size=(_SAMPLES, 1))
     shifts = shifts.round()[np.argsort(np.square(shifts.round()).sum(axis=1), kind="stable")]
     values = dict(zip(pipeline.sizes, (NOMINAL_SIZE * 2.0**shifts).astype(np.int64).T, strict=True))
+    values |= {size: np.full(_SAMPLES, value) for size, value in pipeline.typical.items() if value < 2**24}
     allowed = np.ones(_SAMPLES, bool)
     for condition in (pipeline.has_work, *[requirement.condition for requirement in pipeline.requirements]):
         allowed &= evaluate_index(condition, values)

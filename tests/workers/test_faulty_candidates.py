@@ -83,7 +83,7 @@ def test_plain_loops_are_the_last_resort(site):
 
 
 def test_a_job_with_no_kernel_counts_its_failures(site, monkeypatch):
-    monkeypatch.setattr("loopwright_workers.tuning.loop.PLAIN_LOOPS", rigged.schedule("illegal"))
+    monkeypatch.setattr("loopwright_workers.tuning.job.PLAIN_LOOPS", rigged.schedule("illegal"))
     with pytest.raises(TuningError, match=r"no verified kernel after 3 trials .*2 wrong \(.*1 refused \(") as raised:
         site.tune("wrong_everywhere", "unwritten")
     (job,) = site.jobs()

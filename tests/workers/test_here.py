@@ -92,7 +92,7 @@ def test_the_budget_ends_a_job_whatever_its_candidates_do(site):
 
 
 def test_plain_loops_are_cut_off(site, monkeypatch):
-    monkeypatch.setattr("loopwright_workers.tuning.loop.PLAIN_LOOPS", rigged.schedule("hangs"))
+    monkeypatch.setattr("loopwright_workers.tuning.job.PLAIN_LOOPS", rigged.schedule("hangs"))
     result = site.tune("fast", time_plain_loops=True)
     assert (result.plain_seconds, result.plain_cut_off, result.outcomes) == (1.0, True, {"measured": 1})
 

@@ -14,7 +14,8 @@ from loopwright_compiler.lower.passes import lower
 from loopwright_compiler.lower.sites import describe
 from loopwright_compiler.pipeline.stage import Pipeline, Tensor
 from loopwright_compiler.schedule.state import Plan
-from loopwright_compiler.schedule.steps import apply_schedule
+from loopwright_compiler.schedule.variants import condition_text
+from loopwright_compiler.variants import Variant, lower_variants
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,13 @@ class _Stage:
     loops: list[str]
     reduction_loops: list[str]
     computed_at: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Variant:
+    condition: str
+    stages: list[_Stage]
+    inlined: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,17 +47,18 @@ class _Check:
 @deep_recursion()
 def run(subject: Subject, *, as_json: bool) -> None:
     problem, text = subject.problem, subject.given_schedule or ""
-    schedule = apply_schedule(problem.pipeline, text)
-    lower(schedule, subject.destination.machine)  # Some steps are refused only here.
+    # Some steps are refused only when they are lowered.
+    _, lowered = lower_variants(problem, text, lambda schedule: lower(schedule, subject.destination.machine))
     signature, checks = _signature(problem), list(dict.fromkeys(_checks(problem.pipeline)))
-    stages = [_stage(plan) for plan in schedule.plans.values()]
+    variants = [_variant(variant) for variant in lowered]
     if not as_json:
-        print(printable("\n".join(_lines(signature, stages, list(schedule.inlined), checks))), flush=True)
+        print(printable("\n".join(_lines(signature, variants, checks))), flush=True)
     document = {
         **subject.report(text),
         "signature": signature,
-        "stages": list(map(asdict, stages)),
-        "inlined": list(schedule.inlined),
+        "stages": list(map(asdict, variants[-1].stages)),
+        "inlined": variants[-1].inlined,
+        **({"variants": list(map(asdict, variants))} if len(variants) > 1 else {}),
         "bounds_checks": list(map(asdict, checks)),
     }
     if as_json:
@@ -63,13 +72,18 @@ def _type(tensor: Tensor) -> str:
 def _signature(problem: Problem) -> str:
     operator, pipeline = problem.operator, problem.pipeline
     types = {size.label: "size" for size in pipeline.sizes}
-    types |= {name: f"size = {value}" for name, value in problem.sizes.items()}
+    types |= {name: f"size = {value}" for name, value in problem.given_sizes.items()}
     types |= {tensor.buffer.name: _type(tensor) for tensor in pipeline.inputs}
     for scalar in operator.scalars:
         types[scalar.name] = scalar.dtype.name + ("" if scalar.default is None else f" = {scalar.default}")
     parameters = ", ".join(f"{name}: {types[name]}" for name in operator.parameters)
     results = ", ".join(map(_type, pipeline.results))
     return f"{operator.name}({parameters}) -> {f'({results})' if operator.returns_tuple else results}"
+
+
+def _variant(variant: Variant) -> _Variant:
+    schedule = variant.schedule
+    return _Variant(condition_text(variant.bounds), list(map(_stage, schedule.plans.values())), list(schedule.inlined))
 
 
 def _stage(plan: Plan) -> _Stage:
@@ -91,8 +105,10 @@ def _checks(pipeline: Pipeline) -> Iterator[_Check]:
     yield from (_Check("run", f.message, f.line, f.column) for f in pipeline.faults if f.kind != "sizes")
 
 
-def _lines(signature: str, stages: list[_Stage], inlined: list[str], checks: list[_Check]) -> Iterator[str]:
-    yield from (signature, "", "Stages and their loops, outermost first:")
+def _stage_lines(variant: _Variant, is_alone: bool) -> Iterator[str]:
+    stages, inlined = variant.stages, variant.inlined
+    sizes = "" if is_alone else f" for {variant.condition or 'the other sizes'}"
+    yield f"Stages and their loops{sizes}, outermost first:"
     labels = [f"{stage.name}: {', '.join(stage.dtypes)}" for stage in stages]
     for label, stage in zip(labels, stages, strict=True):
         loops = ", ".join(f"{loop} (reduces)" if loop in stage.reduction_loops else loop for loop in stage.loops)
@@ -101,6 +117,12 @@ def _lines(signature: str, stages: list[_Stage], inlined: list[str], checks: lis
     if inlined:
         yield f"  Inlined: {', '.join(inlined)}"
     yield ""
+
+
+def _lines(signature: str, variants: list[_Variant], checks: list[_Check]) -> Iterator[str]:
+    yield from (signature, "")
+    for variant in variants:
+        yield from _stage_lines(variant, len(variants) == 1)
     for when, heading in (("call", "Checked at the start of each call:"), ("run", "A call raises IndexError if:")):
         if lines := [f"  line {check.line}: {check.message}" for check in checks if check.when == when]:
             yield from (heading, *lines)

@@ -26,9 +26,9 @@ _ENDINGS: Final = {
 }
 
 
-def shows_plain_loops(target: AnyTarget) -> bool:
-    """On a GPU they are a single thread, which is nobody's baseline."""
-    return not isinstance(target, GpuTarget)
+def shows_plain_loops(problem: Problem, target: AnyTarget) -> bool:
+    """On a GPU they are a single thread, which is nobody's baseline. Across a range they would take too long."""
+    return not isinstance(target, GpuTarget) and not problem.ranges
 
 
 def title(problem: Problem, target: AnyTarget) -> str:
@@ -43,7 +43,7 @@ def sizes(problem: Problem) -> dict[str, object]:
 
 def text(problem: Problem, target: AnyTarget, result: TuningResult, out: Path) -> str:
     baselines = [("the default", result.default_seconds, False)]
-    if shows_plain_loops(target):
+    if shows_plain_loops(problem, target):
         baselines.insert(0, ("plain loops", result.plain_seconds, result.plain_cut_off))
     lines = [title(problem, target), ""]
     for name, seconds, cut_off in [*baselines, ("tuned", result.seconds, False)]:
@@ -62,6 +62,8 @@ def text(problem: Problem, target: AnyTarget, result: TuningResult, out: Path) -
     if gains:
         lines[-1] += f"   {', '.join(gains)}"
     earlier = f", after {result.earlier_trials:,} in earlier jobs" if result.earlier_trials else ""
+    if problem.ranges:
+        lines += ["", "Each time is a geometric mean across the range."]
     lines += ["", f"{trials(result.outcomes)} in {result.elapsed_seconds:.1f} s{earlier}."]
     if result.ending in _ENDINGS:
         lines.append(_ENDINGS[result.ending])

@@ -60,7 +60,7 @@ def run(request: Request, *, as_json: bool) -> None:
             ranges=hints.ranges,
             inputs=hints.samples,
             settings=request.settings,
-            time_plain_loops=summary.shows_plain_loops(target),
+            time_plain_loops=summary.shows_plain_loops(problem, target),
             on_progress=show,
         )
     result.artifact.save(request.out)

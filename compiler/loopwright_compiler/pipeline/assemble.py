@@ -76,8 +76,9 @@ def assemble(
 
 
 def lies_in(value: Expr, size: Size) -> Expr:
+    """A limit that every size meets is left out, or sums of it would seem to overflow."""
     low, high = ends(size)
-    return (value >= low) & (value <= high)
+    return (value >= low) & (value <= high) if high < 2**63 - 1 else value >= low
 
 
 def _typical(span: SizeRange) -> int:

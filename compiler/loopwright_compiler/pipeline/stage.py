@@ -115,3 +115,9 @@ class Pipeline:
     has_fixed_numerics: bool = False
     typical: Mapping[Var, int] = field(default_factory=dict)
     """For each size that has a range, the value to plan for. Only the choice of a schedule may rest on it."""
+
+    @property
+    def sizes_of_constants(self) -> frozenset[Var]:
+        """Those in the shapes of the constant inputs."""
+        shapes = [tensor.shape for tensor in self.inputs if tensor.buffer in self.constants]
+        return frozenset[Var]().union(*[extent.variables for shape in shapes for extent in shape])

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Final
 
-from loopwright_compiler.ir.expr import Expr, Fold, Load, Var
+from loopwright_compiler.ir.expr import Buffer, Expr, Fold, Load, Var
 from loopwright_compiler.ir.stmt import Scope
 from loopwright_compiler.ir.walk import nodes, rewriter, substituter
 from loopwright_compiler.pipeline.stage import Stage
@@ -159,3 +159,16 @@ def _inlined(producer: Stage, reader: Stage) -> Stage:
     if size(stage) > MOST_NODES or max(expr.depth for expr in stage.expressions) > DEEPEST_EXPRESSION:
         raise too_large
     return stage
+
+
+def prepared_for_all_sizes(schedule: Schedule) -> Schedule:
+    """Constants are prepared once for a whole range, so a stage that changes within it is computed at each call."""
+    varying = schedule.pipeline.typical.keys() - schedule.pipeline.sizes_of_constants
+    changing = set[Buffer]()
+    for plan in schedule.plans.values() if varying else ():
+        stage = plan.stage
+        limits = [stage.live, *[end for span in stage.domain for end in (span.first, span.last)]]
+        if changing & stage.reads or any(map(stage.uses, varying)) or any(varying & end.variables for end in limits):
+            changing.update(stage.buffers)
+            schedule = schedule.with_plan(replace(plan, precomputed_at=None))
+    return schedule

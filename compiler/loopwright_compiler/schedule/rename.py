@@ -1,70 +1,159 @@
-"""Carries a schedule between two spellings of one operator."""
+"""Carries a schedule between two spellings of one operator.
 
-from collections.abc import Iterable
-from dataclasses import replace
+The service does so in every answer. Schedules are many but their lines recur, so each line is parsed only once.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Final
 
 from loopwright_compiler.depth import deep_recursion
 from loopwright_compiler.language.tree import Operator
 from loopwright_compiler.pipeline.naming import stage_names, unused_name
 from loopwright_compiler.schedule import syntax
 from loopwright_compiler.schedule.steps import Kind, arguments_of, step_of
+from loopwright_compiler.schedule.variants import parse_branches, write_branches
+from loopwright_runtime.errors import ScheduleError
+
+# The names of sizes are part of an operator's identity, so conditions stay as they are.
+_HEAD: Final = re.compile(r"(?:el)?if [\w <=>]+:|else:")
+_INDENT: Final = "    "
 
 
-class _Names:
+class _Names(dict[str, str]):
     """A one-to-one renaming that grows: a name that the schedule makes up stays, unless it is taken."""
 
-    def __init__(self, pairs: Iterable[tuple[str, str]], reserved: Iterable[str] = ()) -> None:
-        self.known, self._reserved = dict(pairs), set(reserved)
+    def __init__(self, known: Mapping[str, str], reserved: Iterable[str] = ()) -> None:
+        super().__init__(known)
+        self._taken = {*known.values(), *reserved}
 
-    def __call__(self, name: str) -> str:
-        if name not in self.known:
-            self.known[name] = unused_name(name, {*self.known.values(), *self._reserved})
-        return self.known[name]
+    def __missing__(self, name: str) -> str:
+        self[name] = new = unused_name(name, self._taken) if name in self._taken else name
+        self._taken.add(new)
+        return new
 
 
-@deep_recursion()
+@dataclass(frozen=True, slots=True)
+class _Spelling:
+    """What the destination calls the origin's stages, and each stage's loops."""
+
+    stages: Mapping[str, str]
+    loops: Mapping[str, Mapping[str, str]]
+    values: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    """A line, as a format with a field for each of `arguments`, then each of `targets`, then `stage`."""
+
+    text: str
+    arguments: tuple[tuple[Kind, str], ...]
+    targets: tuple[str, ...]
+    stage: str
+    gives_a_stage: bool
+
+
 def translate_schedule(schedule: str, origin: Operator, destination: Operator) -> str:
     """A schedule for `origin`, in the names of `destination`. Comments are lost unless all names are the same."""
     if origin.id != destination.id:
         raise ValueError(f"{origin.name} and {destination.name} are different operators")
+    spelling = _spelling(origin, destination)
+    if spelling is None:
+        return schedule
+    lines = [_read_line(line) for line in schedule.split("\n")]
+    if lines.pop() == "" and all(lines):
+        return _renamed(filter(None, lines), spelling)
+    with deep_recursion():
+        branches = parse_branches(schedule)
+    return write_branches([(branch.bounds, _renamed(map(_step, branch.steps), spelling)) for branch in branches])
+
+
+@lru_cache(maxsize=256)
+@deep_recursion()
+def _spelling(origin: Operator, destination: Operator) -> _Spelling | None:
+    """None if all names are the same."""
     pairs = list(zip(stage_names(origin), stage_names(destination), strict=True))
     values = [name for stage in destination.stages for name in stage.names]
     if values == [name for stage in origin.stages for name in stage.names] and all(
         a.loops == b.loops for a, b in pairs
     ):
-        return schedule
-    stages = _Names([(old.name, new.name) for old, new in pairs] + [(name, name) for name in origin.parameters], values)
-    loops = {old.name: _Names(zip(old.loops, new.loops, strict=True)) for old, new in pairs}
-    return "".join([f"{_renamed(statement, stages, loops)}\n" for statement in syntax.parse_schedule(schedule)])
+        return None
+    stages = {old.name: new.name for old, new in pairs} | {name: name for name in origin.parameters}
+    loops = {old.name: dict(zip(old.loops, new.loops, strict=True)) for old, new in pairs}
+    return _Spelling(stages, loops, tuple(values))
 
 
-def _renamed(statement: syntax.Statement, stages: _Names, loops: dict[str, _Names]) -> syntax.Statement:
+def _renamed(lines: Iterable[_Step | str], spelling: _Spelling) -> str:
+    stages, loops = _Names(spelling.stages, spelling.values), dict[str, _Names]()
+
     def loops_of(stage: str) -> _Names:
-        return loops.setdefault(stage, _Names(()))
+        if stage not in loops:
+            loops[stage] = _Names(spelling.loops.get(stage, {}))
+        return loops[stage]
 
-    own = owner = loops_of(statement.stage.text)
-    renamed: dict[syntax.Argument, syntax.Argument] = {}
+    written = []
+    for line in lines:
+        if isinstance(line, str):  # Each variant makes up its own names.
+            stages, loops = _Names(spelling.stages, spelling.values), {}
+            written.append(f"{line}\n")
+            continue
+        own = owner = loops_of(line.stage)
+        names = []
+        for kind, name in line.arguments:
+            if kind == "stage":
+                owner = loops_of(name)
+            names.append(stages[name] if kind in ("stage", "source") else owner[name])
+        if line.gives_a_stage:
+            loops[line.targets[0]] = _Names(own)
+        for name in line.targets:
+            names.append(stages[name] if line.gives_a_stage else own[name])
+        written.append(line.text.format(*names, stages[line.stage]))
+    return "".join(written)
 
-    def rename(kind: Kind, argument: syntax.Argument) -> None:
-        nonlocal owner
+
+@lru_cache(maxsize=1 << 14)
+def _read_line(line: str) -> _Step | str | None:
+    """A step, or a line without names to change. None unless it is just as `write_branches` would write it."""
+    if line in ("", f"{_INDENT}pass") or _HEAD.fullmatch(line):
+        return line
+    text = line.removeprefix(_INDENT)
+    try:
+        statements = syntax.parse_schedule(text)
+        if list(map(str, statements)) != [text]:
+            return None
+        step = _step(statements[0])
+    except ScheduleError:  # It is raised again for the whole text, with the right position.
+        return None
+    return replace(step, text=line.removesuffix(text) + step.text)
+
+
+def _step(statement: syntax.Statement) -> _Step:
+    arguments: list[tuple[Kind, str]] = []
+    fields: dict[syntax.Argument, syntax.Argument] = {}
+
+    def field(kind: Kind, name: syntax.Name) -> syntax.Name:
+        arguments.append((kind, name.text))
+        return replace(name, text=f"{{{len(arguments) - 1}}}")
+
+    def take_out(kind: Kind, argument: syntax.Argument) -> None:
         match argument:
-            case syntax.Name(text) if kind == "stage":
-                owner, renamed[argument] = loops_of(text), replace(argument, text=stages(text))
-            case syntax.Name(text) if kind == "source":
-                renamed[argument] = replace(argument, text=stages(text))
-            case syntax.Name(text):
-                renamed[argument] = replace(argument, text=owner(text))
+            case syntax.Name():
+                fields[argument] = field(kind, argument)
             case syntax.Names(items):
-                renamed[argument] = replace(argument, items=tuple([replace(i, text=stages(i.text)) for i in items]))
+                fields[argument] = replace(argument, items=tuple([field("source", item) for item in items]))
+            case syntax.Literal(str() as word):
+                fields[argument] = replace(argument, value=word.replace("{", "{{").replace("}", "}}"))
 
     step = step_of(statement)
-    arguments_of(step, step.bind(statement), rename)
-    if step.gives == "a stage":
-        loops[statement.targets[0]] = _Names(own.known.items())
-    return replace(
+    arguments_of(step, step.bind(statement), take_out)
+    *targets, stage = [f"{{{len(arguments) + place}}}" for place in range(len(statement.targets) + 1)]
+    blank = replace(
         statement,
-        targets=tuple(map(stages if step.gives == "a stage" else own, statement.targets)),
-        stage=replace(statement.stage, text=stages(statement.stage.text)),
-        arguments=statement.arguments and tuple([renamed.get(argument, argument) for argument in statement.arguments]),
-        keywords={name: renamed.get(argument, argument) for name, argument in statement.keywords.items()},
+        targets=tuple(targets),
+        stage=replace(statement.stage, text=stage),
+        arguments=statement.arguments and tuple([fields.get(argument, argument) for argument in statement.arguments]),
+        keywords={name: fields.get(argument, argument) for name, argument in statement.keywords.items()},
     )
+    return _Step(f"{blank}\n", tuple(arguments), statement.targets, statement.stage.text, step.gives == "a stage")

@@ -90,10 +90,15 @@ STEPS: Final = {
 
 
 def apply_schedule(pipeline: Pipeline, text: str) -> Schedule:
+    """For a text without variants."""
+    return apply_steps(pipeline, syntax.parse_schedule(text))
+
+
+def apply_steps(pipeline: Pipeline, statements: Iterable[syntax.Statement]) -> Schedule:
     schedule = Schedule.plain(pipeline)
-    for statement in syntax.parse_schedule(text):
+    for statement in statements:
         schedule = apply_statement(schedule, statement)
-    return schedule
+    return placement.prepared_for_all_sizes(schedule)
 
 
 def step_of(statement: syntax.Statement) -> Step:

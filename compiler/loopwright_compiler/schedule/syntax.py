@@ -61,19 +61,24 @@ class Statement:
 
 
 def parse_schedule(text: str) -> list[Statement]:
-    body = parse_text(text, ScheduleError).body
-    return [_statement(node) for node in body if not _is_docstring(node)]
+    return statements_of(parse_text(text, ScheduleError).body)
+
+
+def statements_of(body: list[ast.stmt]) -> list[Statement]:
+    return [_statement(node) for node in body if not isinstance(node, ast.Pass) and not _is_docstring(node)]
 
 
 def _is_docstring(node: ast.stmt) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
 
 
-def _at(node: ast.expr | ast.stmt | ast.keyword) -> Position:
+def position_of(node: ast.expr | ast.stmt | ast.keyword) -> Position:
     return Position(node.lineno, node.col_offset + 1)
 
 
 def _statement(node: ast.stmt) -> Statement:
+    if isinstance(node, ast.If):
+        raise refusal("variants cannot be nested; join the conditions with `and`", position_of(node))
     targets: tuple[str, ...] = ()
     value = node.value if isinstance(node, ast.Expr) else None
     if isinstance(node, ast.Assign) and len(node.targets) == 1:
@@ -82,16 +87,16 @@ def _statement(node: ast.stmt) -> Statement:
             [_name(item).text for item in (target.elts if isinstance(target, ast.Tuple | ast.List) else [target])]
         )
         if len(set(targets) - {"_"}) < len(targets) - targets.count("_"):
-            raise refusal("each name on the left must be a different one", _at(target))
+            raise refusal("each name on the left must be a different one", position_of(target))
     call = value if isinstance(value, ast.Call) else None
     match call.func if call else value:
         case ast.Attribute(ast.Name() as stage, step) as method:
             at = Position(method.end_lineno or 1, (method.end_col_offset or 0) - len(step) + 1)
             arguments = tuple(map(_argument, call.args)) if call else None
             keywords = _keywords(call) if call else {}
-            return Statement(targets, _name(stage), Name(step, at), arguments, keywords, _at(node))
+            return Statement(targets, _name(stage), Name(step, at), arguments, keywords, position_of(node))
     raise refusal(
-        "a line of a schedule is one step, such as `outer, inner = C.split(i, 8)` or `C.parallel(i)`", _at(node)
+        "a line of a schedule is one step, such as `outer, inner = C.split(i, 8)` or `C.parallel(i)`", position_of(node)
     )
 
 
@@ -99,15 +104,15 @@ def _keywords(call: ast.Call) -> dict[str, Argument]:
     keywords: dict[str, Argument] = {}
     for keyword in call.keywords:
         if keyword.arg is None or keyword.arg in keywords:
-            raise refusal("write each keyword argument once, as name=value", _at(keyword))
+            raise refusal("write each keyword argument once, as name=value", position_of(keyword))
         keywords[keyword.arg] = _argument(keyword.value)
     return keywords
 
 
 def _name(node: ast.expr) -> Name:
     if not isinstance(node, ast.Name):
-        raise refusal("a plain name must stand here", _at(node))
-    return Name(node.id, _at(node))
+        raise refusal("a plain name must stand here", position_of(node))
+    return Name(node.id, position_of(node))
 
 
 def _argument(node: ast.expr) -> Argument:
@@ -115,9 +120,9 @@ def _argument(node: ast.expr) -> Argument:
         case ast.Name():
             return _name(node)
         case ast.Constant(int() | str() as value) if not isinstance(value, bool):
-            return Literal(value, _at(node))
+            return Literal(value, position_of(node))
         case ast.UnaryOp(ast.USub(), ast.Constant(int() as value)):
-            return Literal(-value, _at(node))
+            return Literal(-value, position_of(node))
         case ast.List(items) | ast.Tuple(items):
-            return Names(tuple(map(_name, items)), _at(node))
-    raise refusal("an argument is a name, a whole number, a quoted word or a list of stages", _at(node))
+            return Names(tuple(map(_name, items)), position_of(node))
+    raise refusal("an argument is a name, a whole number, a quoted word or a list of stages", position_of(node))

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Final, NoReturn
 
+from loopwright_compiler.bundle import Bundle, lower_bundle
 from loopwright_compiler.depth import deep_recursion
 from loopwright_compiler.lower.passes import lower
 from loopwright_compiler.lower.program import Machine, Program
@@ -11,6 +12,7 @@ from loopwright_compiler.manifest import describe
 from loopwright_compiler.problem import Problem
 from loopwright_compiler.schedule.steps import apply_schedule
 from loopwright_compiler.simulator.program import SimulatedProgram
+from loopwright_compiler.simulator.variants import SimulatedVariants
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.errors import ArtifactError
 from loopwright_runtime.kernel import Kernel
@@ -36,14 +38,19 @@ def lower_for_simulator(problem: Problem, schedule: str, machine: Machine = MACH
     return lower(apply_schedule(problem.pipeline, schedule), machine)
 
 
+@deep_recursion()
 def simulate(problem: Problem, schedule: str, threads: int = 1) -> Kernel:
     """`threads` is only reported: the steps of a parallel loop are checked as if each had a thread of its own."""
-    return simulate_program(problem, lower_for_simulator(problem, schedule), schedule, threads)
+    return _kernel(problem, lower_bundle(problem, schedule, lambda plan: lower(plan, MACHINE)), schedule, threads)
 
 
 @deep_recursion()
 def simulate_program(problem: Problem, program: Program, schedule: str = "", threads: int = 1) -> Kernel:
     """Runs any program that has the problem's inputs and results, whether or not lowering made it."""
-    manifest = describe(problem, program, symbol="lw_simulated", isa=MACHINE.name, features=(), threads=threads)
-    code = SimulatedProgram(program)
+    return _kernel(problem, Bundle.of(program), schedule, threads)
+
+
+def _kernel(problem: Problem, bundle: Bundle, schedule: str, threads: int) -> Kernel:
+    manifest = describe(problem, bundle, symbol="lw_simulated", isa=MACHINE.name, features=(), threads=threads)
+    code = SimulatedProgram(bundle.members[0].program) if bundle.is_plain else SimulatedVariants(bundle)
     return Kernel(_Description(manifest, b"", problem.operator.source, schedule), lambda _: code)

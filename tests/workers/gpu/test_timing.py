@@ -21,7 +21,7 @@ mock, task = Mock(None), Task(rigged.SOURCE, {"N": SIZE}, ["W"], tuning_target("
 bench = Bench(task, Hints(), 0, pathlib.Path(sys.argv[1]))
 kernel = compile_rigged(task.problem, schedule("fast"), task.target)
 assert bench.check(kernel, 60) == Passed()
-call, allocations = bench._challenger.call, mock.allocations
+call, allocations = bench._challenger.calls[0], mock.allocations
 facts = {"once": call.once(), "first": call.repeat(40) / 40}
 launches, replays = mock.calls("cuLaunchKernel"), mock.calls("cuGraphLaunch")
 facts["second"] = call.repeat(40) / 40
@@ -60,9 +60,9 @@ kernel = compile_kernel(task.problem, "outer, inner = Y.split(i, 4)\\nY.vectoriz
 assert "_general" in kernel.ptx
 bench = Bench(task, Hints(), 0, pathlib.Path(sys.argv[1]))
 assert bench.check(kernel, 60) == Passed()
-vars(task)["generous_seconds"] = bench._challenger.call.limit_seconds = 0.1
+vars(task)["generous_seconds"] = 0.1
 os.environ["MOCK_CUDA_COMPILE_MILLISECONDS"] = "300"
-assert bench._call_again(bench._challenger, bench.device.moved[0]) is None
+assert bench._first._call_again(kernel, 0.1, bench.device.moved[0]) is None
 os._exit(0)
 """
 

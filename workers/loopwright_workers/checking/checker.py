@@ -43,15 +43,23 @@ class Checker:
         hints: Hints | None = None,
         seed: int = 0,
         sweep_seconds: float = _SWEEP_SECONDS,
+        *,
+        effort: float = 1.0,
+        beside: "Checker | None" = None,
     ) -> None:
         """Make the inputs and evaluate the reference, in a fraction of a second. `sizes` holds every size.
 
-        Raises TuningError for bad hints, and when no inputs are found on which a check could fail.
+        Raises TuningError for bad hints, and when no inputs are found on which a check could fail. One that stands
+        `beside` another, for other sizes, takes that one's inputs where they fit, and makes do with a weak check: at a
+        size of 1, a variance is 0 whatever the inputs. `effort` scales the reference's work.
         """
-        self._operator, self._sweep_seconds = operator, sweep_seconds
+        self._operator, self._sweep_seconds, self._effort = operator, sweep_seconds * effort**2, effort
+        self._is_lenient = beside is not None
         self._sizes = all_sizes(operator, sizes)
         self._hints = settle_hints(operator, self._sizes, hints or Hints())
         self._maker = InputMaker(operator, self._sizes, self._hints)
+        if beside is not None:
+            self._maker = InputMaker(operator, self._sizes, self._sharing(beside.arguments))
         self._overshoots = self._maker.overshoots
         self._rng = np.random.default_rng(seed % 2**64)
         self._winner_cases: dict[str, Case] | None = None
@@ -62,6 +70,7 @@ class Checker:
             raise self._refusal(case)
         self._case = case
         self.arguments = case.arguments
+        self.result_shapes = [evidence.shape for evidence in case.evidence]
 
     def check(self, run: Run, outputs: Sequence[Array]) -> Verdict:
         """Poison `outputs` (dense, one per result), call `run(self.arguments)`, and judge what it wrote.
@@ -98,6 +107,14 @@ class Checker:
                 return Verdict(f"on {label}, {verdict.fault}", baseline_fault)
         return Verdict(None, baseline_fault)
 
+    def _sharing(self, arguments: Arguments) -> Hints:
+        fitting = {
+            name: arguments[name]
+            for name, parameter in self._maker.parameters.items()
+            if parameter.shape == np.shape(arguments[name]) and not self._maker.steers(name)
+        }
+        return Hints(self._hints.ranges, {**self._hints.samples, **fitting})
+
     def _make_winner_cases(self) -> dict[str, Case]:
         """A kind of input on which nothing could be checked (a logarithm of small integers, say) is left out."""
         largest = max((math.prod(p.shape or ()) for p in self._maker.parameters.values()), default=0)
@@ -113,6 +130,7 @@ class Checker:
     def _choose(self, styles: Iterable[Style], fresh: bool) -> Case | str:
         """The case in the first style that proves enough, or else in the best; or why none proves anything."""
         best: tuple[float, Case] | None = None
+        weak: Case | None = None
         complaints = []
         for style in styles:
             if isinstance(case := self._make_case(style, fresh), str):
@@ -121,18 +139,19 @@ class Checker:
             score, complaint = self._judge(case)
             if complaint:
                 complaints.append(complaint)
+                weak = weak or (case if self._is_lenient and not fresh else None)
             elif best is None or score > best[0] * _CLEARLY_BETTER:
                 best = score, case
             if score >= _GOOD_ENOUGH:
                 break
-        return complaints[0] if best is None else best[1]
+        return (weak or complaints[0]) if best is None else best[1]
 
     def _make_case(self, style: Style, fresh: bool) -> Case | str:
         while True:
             arguments = self._maker.make(style, self._overshoots[0], self._rng, fresh)
             try:
                 case = Case(self._operator, self._sizes, arguments, int(self._rng.integers(2**63)))
-                case.survey(_SURVEY_WORK)
+                case.survey(self._effort * _SURVEY_WORK)
             except IndexError as error:
                 if len(self._overshoots) == 1:
                     return f"a read fails: {error}"

@@ -61,6 +61,10 @@ class InputMaker:
         self._usages = analysis.usages
         self.fewest_terms = analysis.fewest_terms
 
+    def steers(self, name: str) -> bool:
+        """Whether its values pick elements or bound loops, and so must suit the sizes."""
+        return name in self._usages
+
     @property
     def overshoots(self) -> list[tuple[bool, bool]]:
         """Whether to go below and above the safe range of a guarded index: the choices to try, the boldest first."""

@@ -13,6 +13,7 @@ from typing import Any, Final, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from loopwright_compiler import Problem
 from loopwright_compiler.language import canonical_source
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.cuda.target import AnyTarget
@@ -30,11 +31,13 @@ from loopwright_store import (
     Operator,
     Store,
 )
+from loopwright_tuner.parts import divide, with_probes
 from loopwright_tuner.settings import Settings
 from loopwright_workers.checking import Hints, validate_hints
 from loopwright_workers.jobs.attempt import Attempt, hardware_of, stored_entry
 from loopwright_workers.jobs.signals import stop_requests
 from loopwright_workers.task import Task
+from loopwright_workers.trials.course import Course
 from loopwright_workers.trials.rig import Rig
 from loopwright_workers.tuning.loop import Toolchain
 from loopwright_workers.tuning.report import Phase, Status
@@ -126,7 +129,10 @@ def tune_here(
     key = Key(operator.id, sized, hardware.isa, hardware.threads, problem.constant, numerics, chip=hardware.chip)
     bounds = {name: (_plain(low), _plain(high)) for name, (low, high) in hints.ranges.items()}
     search = (settings or Settings()).changes
-    request = JobRequest(key, source, budget_seconds, ranges=bounds, inputs=_npz(hints.samples), search=search)
+    weights = {name: span.weights for name, span in problem.ranges.items() if span.weights}
+    request = JobRequest(
+        key, source, budget_seconds, ranges=bounds, inputs=_npz(hints.samples), search=search, weights=weights
+    )
     try:
         with stop_requests(signal.SIGINT) as is_interrupted, Rig() as rig, Store(database_url) as store:
             store.operators.add(Operator(operator.id, operator.name, source, canonical_source(source)))
@@ -216,6 +222,7 @@ class _Session:
     def _result(self, status: Status, ending: Ending, earlier_trials: int) -> TuningResult:
         if status.best is None or status.best_seconds is None:
             raise TuningError(f"job {self._job.id} was cancelled before it had a kernel")
+        operations, bytes_moved = _work_of_one_call(self.task.problem)
         return TuningResult(
             job=self._job.id,
             artifact=status.best.artifact,
@@ -228,8 +235,8 @@ class _Session:
             earlier_trials=earlier_trials,
             elapsed_seconds=time.monotonic() - self.started,
             ending=ending,
-            operations=self.task.problem.operations,
-            bytes_moved=self.task.problem.bytes_moved,
+            operations=operations,
+            bytes_moved=bytes_moved,
         )
 
     def _show(self, status: Status) -> None:
@@ -241,6 +248,15 @@ class _Session:
 
     def _left(self) -> float:
         return max(self.request.budget_seconds - (time.monotonic() - self.started), _POLL_SECONDS)
+
+
+def _work_of_one_call(problem: Problem) -> tuple[int, int]:
+    """Its operations and bytes. For ranges these are means like that of its time, so that their ratios are rates."""
+    if not problem.ranges:
+        return problem.operations, problem.bytes_moved
+    course = Course("", tuple([probe for part in with_probes(problem, divide(problem)) for probe in part.probes]))
+    timed = [problem.at(dict(probe.sizes)) for probe in course.probes]
+    return round(course.mean(p.operations for p in timed)), round(course.mean(p.bytes_moved for p in timed))
 
 
 def _plain(number: float) -> float:

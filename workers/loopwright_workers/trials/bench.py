@@ -1,27 +1,32 @@
 """What runs in the process that checks and times kernels."""
 
 import gc
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, Final, ParamSpec, TypeAlias, TypeVar
 
-import numpy as np
-
+from loopwright_compiler.schedule.variants import holds
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.cuda.target import GpuTarget
 from loopwright_runtime.errors import ArtifactError, DeviceError, TuningError
-from loopwright_workers.checking import Arguments, Checker, Hints
+from loopwright_workers.checking import Checker, Hints
+from loopwright_workers.checking.ranges import RangeCheckers
+from loopwright_workers.checking.sizes import sizes_to_check
 from loopwright_workers.outcomes import Measured, Refused, Wrong
 from loopwright_workers.task import Task
 from loopwright_workers.trials import timing
+from loopwright_workers.trials.course import Course, CourseWatch
 from loopwright_workers.trials.cpu import Cpu
-from loopwright_workers.trials.device import Call, Device, DeviceRefusedError, Layout
-from loopwright_workers.trials.guarded import NAN_BYTE, Banded, Placement
+from loopwright_workers.trials.device import Call, Device, DeviceRefusedError
+from loopwright_workers.trials.station import Station, Trespassed
 from loopwright_workers.trials.timing import Stopwatch
 
-_OTHER_POISON: Final = 0x7E
+_PROBE_EFFORT: Final = 1 / 16
+_PASSING_EFFORT: Final = 1 / 64
+"""A range is checked at many sizes, so each gets this share of the work that goes into a lone one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +37,6 @@ class Passed:
 @dataclass(frozen=True, slots=True)
 class Doubted:
     """The baseline that the winner passed against was wrong. Check the winner again, and then this kernel."""
-
-
-@dataclass(frozen=True, slots=True)
-class Trespassed:
-    """It wrote where it may not, so nothing in this process can be trusted any more."""
-
-    detail: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,142 +76,136 @@ def _runs_kernels(
 
 @dataclass(frozen=True, slots=True)
 class _Entrant:
+    """It has a call, and the seconds that it first took, for each size of its course."""
+
     artifact: Artifact
-    call: Call
+    calls: Sequence[Call]
+    seconds: Sequence[float]
     watch: Stopwatch
 
 
 class Bench:
-    """A job's test inputs, its winner, and the challenger: the kernel that last passed `check`."""
+    """A job's test inputs, each course's winner, and the challenger: the kernel that last passed `check`.
 
-    def __init__(self, task: Task, hints: Hints, seed: int, lock_folder: Path) -> None:
-        self._task = task
-        self._checker = Checker(task.problem.operator, task.problem.sizes, hints, seed)
+    `whole` is the course of the kernels that are served.
+    """
+
+    def __init__(self, task: Task, hints: Hints, seed: int, lock_folder: Path, whole: Course | None = None) -> None:
+        self._task, self._seeds, self._course = task, itertools.count(seed), whole or Course()
+        problem = task.problem
+        first = dict(self._course.probes[-1].sizes)
+        self._checkers = RangeCheckers(problem, first, hints, seed) if problem.ranges else None
+        checker = self._checkers.first if self._checkers else Checker(problem.operator, problem.sizes, hints, seed)
         try:
             self.device = _open_device(task, lock_folder)
             with self.device.turn():
-                self._arguments = self._place(self._checker.arguments, self.device.timed.inputs)
-                self._outputs = self._new_outputs(self.device.timed.outputs)
+                self._first = Station(task, self.device, checker, first, None)
+                self._stations = {
+                    probe.sizes: self._station(dict(probe.sizes), _PROBE_EFFORT) for probe in self._course.probes
+                }
         except DeviceError as error:
             raise TuningError(f"the test inputs cannot be put on the GPU: {error}") from None
         self._challenger: _Entrant | None = None
-        self._winner: _Entrant | None = None
+        self._winners: dict[Course, _Entrant] = {}
         gc.freeze()  # A collection in the middle of a sample should have little to look at.
 
     def ready(self) -> Passed:
         return Passed()
 
     @_runs_kernels
-    def check(self, artifact: Artifact, limit_seconds: float) -> Passed | Doubted | Wrong | Trespassed:
-        self._challenger = None
-        seconds: list[float] = []
-        call = self._call(artifact, self._arguments, self._outputs, limit_seconds)
-        call.limit_seconds = limit_seconds
-        verdict = self._checker.check(lambda _: seconds.append(call.once()), _arrays(self._outputs))
-        if trespass := call.trespass():
-            return Trespassed(trespass)
-        if verdict.baseline_fault is not None and self._winner is not None:
-            return Doubted()
-        if verdict.fault is not None:
-            return Wrong(verdict.fault)
-        self._challenger = _Entrant(artifact, call, Stopwatch(call.repeat, min(seconds)))
+    def check(
+        self, artifact: Artifact, limit_seconds: float, course: Course | None = None
+    ) -> Passed | Doubted | Wrong | Trespassed:
+        self._challenger, self._course = None, course or self._course
+        calls, seconds = list[Call](), list[float]()
+        for probe, stretch in zip(self._course.probes, self._stretches(), strict=True):
+            station = self._stations[probe.sizes]
+            calls.append(station.call(artifact, stretch * limit_seconds, calls[0] if calls else None))
+            verdict, taken = station.check(calls[-1])
+            if isinstance(verdict, Trespassed):
+                return verdict
+            if verdict.baseline_fault is not None and self._winners:
+                self._winners.clear()
+                return Doubted()
+            if verdict.fault is not None:
+                return Wrong(verdict.fault)
+            seconds.append(taken)
+        watches = [Stopwatch(call.repeat, taken) for call, taken in zip(calls, seconds, strict=True)]
+        watch = CourseWatch(self._course, watches) if len(watches) > 1 else watches[0]
+        self._challenger = _Entrant(artifact, calls, seconds, watch)
         return Passed()
 
     @_runs_kernels
     def time(self, allowance_seconds: float, always_race: bool) -> Measured | Trespassed:
         """Time the challenger, in turn with the winner if it could beat it."""
         assert self._challenger is not None
-        if self._winner is None:
-            measured = timing.measure(self._challenger.watch, allowance_seconds)
-        else:
+        if winner := self._winners.get(self._course):
             contest = timing.race if always_race else timing.challenge
-            measured = contest(self._challenger.watch, self._winner.watch, allowance_seconds)
-        trespass = self._challenger.call.trespass()
+            measured = contest(self._challenger.watch, winner.watch, allowance_seconds)
+        else:
+            measured = timing.measure(self._challenger.watch, allowance_seconds)
+        trespass = next(filter(None, (call.trespass() for call in self._challenger.calls)), None)
         return Trespassed(trespass) if trespass else measured
 
     @_runs_kernels
     def confirm(self) -> Passed | Wrong | Trespassed:
-        """A winner's further checks. Each puts the tensors in other places, to try what the code assumes of them."""
+        """A winner's further checks."""
         assert self._challenger is not None
-        return self._check_other_inputs(self._challenger) or self._check_same_bits(self._challenger) or Passed()
+        if not self._course.confirms:
+            return Passed()
+        if self._checkers:
+            return self._confirm_variants(self._challenger) or Passed()
+        return self._first.confirm(self._challenger.artifact, self._challenger.calls[0]) or Passed()
 
     def crown(self) -> Passed:
         assert self._challenger is not None
-        self._winner = self._challenger
-        self._winner.call.limit_seconds = self._lenient(self._winner.call.limit_seconds)
+        self._winners[self._course] = self._challenger
+        for call in self._challenger.calls:
+            call.limit_seconds = self._first.lenient(call.limit_seconds)
         return Passed()
 
-    def vacate(self) -> Passed:
-        self._winner = None
+    def vacate(self, course: Course) -> Passed:
+        self._winners.pop(course, None)
         return Passed()
 
-    def _check_other_inputs(self, entrant: _Entrant) -> Wrong | Trespassed | None:
-        layout = self.device.fresh
-        outputs = self._new_outputs(layout.outputs)
-        trespasses: list[str | None] = []
+    def _station(self, point: Mapping[str, int], effort: float) -> Station:
+        if self._checkers is None or point == self._first.point:
+            return self._first
+        return Station(self._task, self.device, self._checkers.at(point, effort), point, self._first)
 
-        def run(arguments: Arguments) -> None:
-            placed = self._place(arguments, layout.inputs)
-            call = self._call(entrant.artifact, placed, outputs, entrant.call.limit_seconds)
-            call.once()
-            trespasses.append(call.trespass())
+    def _stretches(self) -> list[float]:
+        """A limit is meant for the course's mean time, and its larger sizes take this many times as long."""
+        if (winner := self._winners.get(self._course)) is None:
+            return [1.0] * len(self._course.probes)
+        return [max(seconds / winner.watch.first_seconds, 1.0) for seconds in winner.seconds]
 
-        verdict = self._checker.check_winner(run, _arrays(outputs))
-        if trespass := next(filter(None, trespasses), None):
-            return Trespassed(trespass)
-        return None if verdict.fault is None else Wrong(verdict.fault)
-
-    def _check_same_bits(self, entrant: _Entrant) -> Wrong | Trespassed | None:
-        entrant.call.once()
-        return next(filter(None, (self._call_again(entrant, layout) for layout in self.device.moved)), None)
-
-    def _call_again(self, entrant: _Entrant, layout: Layout) -> Wrong | Trespassed | None:
-        """From its file, with other poison, and unbound, which puts the constant inputs under guard."""
-        outputs = self._new_outputs(layout.outputs)
-        for first, second in zip(self._outputs, outputs, strict=True):
-            np.invert(first.bytes, out=second.bytes)
-        artifact = Artifact.from_bytes(entrant.artifact.to_bytes())
-        arguments = self._place(self._checker.arguments, layout.inputs)
-        call = self._call(artifact, arguments, outputs, entrant.call.limit_seconds, bind=False, poison=_OTHER_POISON)
-        call.once()
-        if trespass := call.trespass():
-            return Trespassed(trespass)
-        for tensor, first, second in zip(artifact.manifest.results, self._outputs, outputs, strict=True):
-            if not np.array_equal(first.bytes, second.bytes):
-                element = int(np.argmax(first.bytes != second.bytes)) // tensor.dtype.bytes
-                index = ", ".join(map(str, np.unravel_index(element, first.array.shape))) or "()"
-                return Wrong(f"two calls on the same inputs gave different bits, first at {tensor.name}[{index}]")
+    def _confirm_variants(self, entrant: _Entrant) -> Wrong | Trespassed | None:
+        """Each variant is checked at every size that is special to it, and has the further checks at one."""
+        artifact, bound = entrant.artifact, entrant.calls[0]
+        limit_seconds = self._first.lenient(bound.limit_seconds)
+        timed = [self._stations[probe.sizes] for probe in self._course.probes]
+        done, fixed = [station.point for station in timed], artifact.manifest.fixed_sizes
+        variants = sizes_to_check(artifact, next(self._seeds))
+        for place, (box, points) in enumerate(variants):
+            earlier = [bounds for bounds, _ in variants[:place]]
+            deep = next((s for s in timed if holds(box, s.point) and not any(holds(e, s.point) for e in earlier)), None)
+            for point in [{name: {**fixed, **point}[name] for name in self._first.point} for point in points]:
+                if point in done:
+                    continue
+                done.append(point)
+                try:
+                    station = self._station(point, _PASSING_EFFORT)
+                except TuningError:  # No inputs are valid there, as for indices into an empty table.
+                    continue
+                verdict, _ = station.check(station.call(artifact, limit_seconds, bound))
+                if isinstance(verdict, Trespassed):
+                    return verdict
+                if verdict.fault is not None:
+                    return Wrong(verdict.fault)
+                deep = deep or (station if holds(box, point) else None)
+            if deep and (fault := deep.confirm(artifact, deep.call(artifact, limit_seconds, bound))):
+                return fault
         return None
-
-    def _call(
-        self,
-        artifact: Artifact,
-        arguments: Arguments,
-        outputs: Sequence[Banded],
-        limit_seconds: float,
-        *,
-        bind: bool = True,
-        poison: int = NAN_BYTE,
-    ) -> Call:
-        call = self.device.load(artifact, arguments, outputs)
-        call.limit_seconds = self._lenient(limit_seconds)
-        call.set_up(bind=bind, poison=poison)
-        return call
-
-    def _lenient(self, limit_seconds: float) -> float:
-        """The limit for what is not being timed, such as preparing constants, and for a winner."""
-        return limit_seconds + self._task.generous_seconds
-
-    def _place(self, arguments: Arguments, placement: Placement) -> Arguments:
-        return {
-            name: self.device.input(value, placement) if isinstance(value, np.ndarray) else value
-            for name, value in arguments.items()
-        }
-
-    def _new_outputs(self, placement: Placement) -> list[Banded]:
-        problem = self._task.problem
-        results = zip(problem.operator.results, problem.result_shapes, strict=True)
-        return [self.device.output(tensor.dtype.numpy, shape, placement) for tensor, shape in results]
 
 
 def _open_device(task: Task, lock_folder: Path) -> Device[Any]:
@@ -223,7 +215,3 @@ def _open_device(task: Task, lock_folder: Path) -> Device[Any]:
 
     assert task.target.device is not None
     return Gpu(task.target.device, lock_folder)
-
-
-def _arrays(outputs: Sequence[Banded]) -> list[np.ndarray[Any, Any]]:
-    return [output.array for output in outputs]

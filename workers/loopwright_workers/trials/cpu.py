@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loopwright_runtime.artifact import Artifact
-from loopwright_runtime.kernel import Kernel
 from loopwright_runtime.native import NativeProgram
-from loopwright_workers.trials.device import NO_FREE_SIZES, Call, Layout
+from loopwright_workers.trials.device import Call, Layout, packed_sizes
 from loopwright_workers.trials.guarded import GuardedArray, Placement
 
 
@@ -33,9 +32,7 @@ class Cpu:
         return GuardedArray(dtype, shape, placement)
 
     def load(self, artifact: Artifact, arguments: Mapping[str, Any], outputs: Sequence[GuardedArray]) -> Call:
-        program = _GuardedProgram(artifact)
-        kernel = Kernel(artifact, lambda _: program)
-        return _CpuCall(artifact, kernel, arguments, outputs, workspace=program.workspace, prepared=program.prepared)
+        return _CpuCall(artifact, _GuardedProgram(artifact, packed_sizes(artifact, arguments)), arguments, outputs)
 
 
 class _CpuCall(Call):
@@ -54,16 +51,25 @@ class _CpuCall(Call):
 
 
 class _GuardedProgram(NativeProgram):
-    """Hands the code guarded blocks of exactly the sizes that it asked for, in place of the runtime's."""
+    """Implements `GuardedProgram`."""
 
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, sizes: bytes) -> None:
         super().__init__(artifact)
-        self.workspace = GuardedArray(np.dtype(np.uint8), (self.workspace_bytes(NO_FREE_SIZES),), Placement.CENTRED)
-        self.prepared = GuardedArray(np.dtype(np.uint8), (self.prepared_bytes(NO_FREE_SIZES),), Placement.CENTRED)
-        blocks = self.prepared.bytes.ctypes.data, self.workspace.bytes.ctypes.data
-        self.prepare: Any = _on_blocks(self.prepare, *blocks)
-        self.run: Any = _on_blocks(self.run, *blocks)
+        self.prepared = _block(self.prepared_bytes(sizes))
+        self._blocks = [self.prepared.bytes.ctypes.data, 0]
+        self.prepare: Any = _on_blocks(self.prepare, self._blocks)
+        self.run: Any = _on_blocks(self.run, self._blocks)
+
+    def new_workspace(self, sizes: bytes) -> GuardedArray:
+        return _block(self.workspace_bytes(sizes))
+
+    def work_in(self, workspace: GuardedArray) -> None:
+        self._blocks[1] = workspace.bytes.ctypes.data
 
 
-def _on_blocks(step: Callable[..., int], prepared: int, workspace: int) -> Callable[..., int]:
-    return lambda slots, _prepared, _workspace, pool: step(slots, prepared, workspace, pool)
+def _block(size: int) -> GuardedArray:
+    return GuardedArray(np.dtype(np.uint8), (size,), Placement.CENTRED)
+
+
+def _on_blocks(step: Callable[..., int], blocks: list[int]) -> Callable[..., int]:
+    return lambda slots, _prepared, _workspace, pool: step(slots, blocks[0], blocks[1], pool)

@@ -1,12 +1,14 @@
 """What the bench needs of the hardware that it runs kernels on: guarded memory, and calls against the clock."""
 
+import copy
 import signal
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Final, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +19,6 @@ from loopwright_runtime.kernel import Kernel
 from loopwright_workers.trials.guarded import Banded, Placement
 
 Buffer = TypeVar("Buffer", bound=Banded)
-
-NO_FREE_SIZES: Final = b""
-"""The `sizes` for a candidate's entry points, since a job fixes them all."""
 
 
 class DeviceRefusedError(DeviceError):
@@ -55,61 +54,92 @@ class Device(Protocol[Buffer]):
         """`Call.once` finds there what its `array` holds, and leaves the result in that."""
 
     def load(self, artifact: Artifact, arguments: Mapping[str, Any], outputs: Sequence[Buffer]) -> "Call":
-        """Raises ArtifactError."""
+        """`arguments` include the sizes that the artifact leaves free. Raises ArtifactError."""
+
+
+class GuardedProgram(Protocol):
+    """Hands the code guarded blocks of exactly the sizes that it asked for, in place of the runtime's."""
+
+    @property
+    def prepared(self) -> Banded: ...
+
+    def new_workspace(self, sizes: bytes) -> Banded: ...
+
+    def work_in(self, workspace: Any) -> None: ...
+
+
+def packed_sizes(artifact: Artifact, arguments: Mapping[str, Any]) -> bytes:
+    """As the entry points take them."""
+    values = [arguments[size.name] for size in artifact.manifest.free_sizes]
+    return struct.pack(f"{len(values)}q", *values)
 
 
 class Call(ABC):
-    """A candidate, called as its users will call it, but on guarded memory and against the clock.
-
-    `kernel` works in `workspace` and `prepared`, and not in the blocks that the runtime would give it.
-    """
+    """A candidate, called as its users will call it, but on guarded memory and against the clock."""
 
     limit_seconds: float
     """The process ends if a step takes longer."""
 
+    _origin: "Call"
+
     def __init__(
-        self,
-        artifact: Artifact,
-        kernel: Kernel,
-        arguments: Mapping[str, Any],
-        outputs: Sequence[Banded],
-        *,
-        workspace: Banded,
-        prepared: Banded,
+        self, artifact: Artifact, program: GuardedProgram, arguments: Mapping[str, Any], outputs: Sequence[Banded]
     ) -> None:
-        self._manifest = manifest = artifact.manifest
-        self._kernel, self._arguments, self._outputs = kernel, arguments, outputs
-        self._workspace, self._prepared = workspace, prepared
-        self._guarded = {
-            **{f"the result {tensor.name}": output for tensor, output in zip(manifest.results, outputs, strict=True)},
-            **{f"the input {name}": value for name, value in arguments.items() if isinstance(value, Banded)},
-            "its workspace": workspace,
-            "its prepared constants": prepared,
-        }
+        self._artifact, self._guarded_program = artifact, program
+        self._kernel = Kernel(artifact, lambda _: program)
+        self._take(arguments, outputs)
 
     def set_up(self, *, bind: bool, poison: int) -> None:
         """With `bind`, constant inputs are bound and prepared here; without it, at each call."""
-        manifest, arguments = self._manifest, self._arguments
+        inputs, program = self._artifact.manifest.inputs, self._guarded_program
         self._poison = poison
-        self._prepared.fill(poison)
+        program.prepared.fill(poison)
+        program.work_in(self._workspace)
         self._workspace.fill(poison)
-        bound = {tensor.name: arguments[tensor.name] for tensor in manifest.inputs if tensor.constant and bind}
+        self._constants = {tensor.name: self._arguments[tensor.name] for tensor in inputs if tensor.constant and bind}
         with alarm(self.limit_seconds):
-            kernel = self._kernel.bind(**bound)
-        out = tuple(map(self._as_argument, self._outputs))
-        given = {name: value for name, value in arguments.items() if name not in bound}
-        self._call = partial(kernel, **given, out=out if manifest.returns_tuple else out[0])
+            self._bound = self._kernel.bind(**self._constants)
+        self._aim()
+
+    def at(self, arguments: Mapping[str, Any], outputs: Sequence[Banded]) -> Self | None:
+        """The same bound kernel at other sizes. None if they call for other constants, or for preparing them anew."""
+        constants = self._constants.items()
+        if self._artifact.manifest.prepare_sizes or any(arguments[name] is not value for name, value in constants):
+            return None
+        other = copy.copy(self)
+        other._origin = self  # Its end unloads the code.
+        other._take(arguments, outputs)
+        other._aim()
+        return other
 
     def once(self) -> float:
         """Call it on a poisoned workspace, and give the seconds. They include the host's time to make the call."""
+        self._guarded_program.work_in(self._workspace)
         self._workspace.fill(self._poison)
         with alarm(self.limit_seconds):
             return self._once()
 
     def repeat(self, calls: int) -> float:
         """The seconds for that many calls in a row."""
+        self._guarded_program.work_in(self._workspace)
         with alarm(self.limit_seconds):
             return self._repeat(calls)
+
+    def _take(self, arguments: Mapping[str, Any], outputs: Sequence[Banded]) -> None:
+        results, program = self._artifact.manifest.results, self._guarded_program
+        self._arguments, self._outputs, self._sizes = arguments, outputs, packed_sizes(self._artifact, arguments)
+        self._workspace = program.new_workspace(self._sizes)
+        self._guarded = {
+            **{f"the result {tensor.name}": output for tensor, output in zip(results, outputs, strict=True)},
+            **{f"the input {name}": value for name, value in arguments.items() if isinstance(value, Banded)},
+            "its workspace": self._workspace,
+            "its prepared constants": program.prepared,
+        }
+
+    def _aim(self) -> None:
+        out = tuple(map(self._as_argument, self._outputs))
+        given = {name: value for name, value in self._arguments.items() if name not in self._constants}
+        self._call = partial(self._bound, **given, out=out if self._artifact.manifest.returns_tuple else out[0])
 
     def trespass(self) -> str | None:
         """Where it has written that it may not, if anywhere."""

@@ -47,11 +47,8 @@ class Status:
     plain_cut_off: bool = False
 
 
-class Reporter(Protocol):
-    """Whatever these raise ends the job at once, and passes through. That is how a job is cancelled."""
-
-    def pulse(self, status: Status) -> float:
-        """Called several times a second. Gives the job's budget in seconds, which may have grown."""
+class Recorder(Protocol):
+    """What a contest tells of its trials and its winners."""
 
     def record(self, trial: Trial) -> None:
         """A trial has ended."""
@@ -64,3 +61,10 @@ class Reporter(Protocol):
 
     def withdraw(self) -> None:
         """The winner has been shown to be wrong, and must be served no longer."""
+
+
+class Reporter(Recorder, Protocol):
+    """Whatever its methods raise ends the job at once, and passes through. That is how a job is cancelled."""
+
+    def pulse(self, status: Status) -> float:
+        """Called several times a second. Gives the job's budget in seconds, which may have grown."""

@@ -23,10 +23,14 @@ _BUILD_RATIO: Final = 8
 """After the first build, another may take this many times as long."""
 
 
-class Search(Protocol):
+class Source(Protocol):
     def propose(self) -> "Candidate | None": ...
 
     def tell(self, candidate: "Candidate", cost: float | None) -> None: ...
+
+
+class Search(Source, Protocol):
+    def suggest(self, values: Knobs) -> None: ...
 
 
 StartSearch: TypeAlias = Callable[[Problem, AnyTarget, Settings, Experience], Search]
@@ -52,7 +56,7 @@ class Supply:
     def __init__(self, builders: Builders, width: int) -> None:
         self._builders = builders
         self._width = width
-        self._search: Search | None = None
+        self._search: Source | None = None
         self._is_drawing = False
         self._limit_seconds: float | None = None
         self._ready: deque[Built] = deque()
@@ -72,7 +76,10 @@ class Supply:
     def is_under_way(self, schedule: str) -> bool:
         return schedule in self._waiting
 
-    def draw_from(self, search: Search) -> None:
+    def was_measured(self, schedule: str) -> bool:
+        return self._scores.get(schedule) is not None
+
+    def draw_from(self, search: Source) -> None:
         self._search = search
         self._is_drawing = True
 

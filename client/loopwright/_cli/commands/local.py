@@ -11,6 +11,7 @@ from loopwright._cli.commands.flags import (
     Device,
     Json,
     KernelFile,
+    Numerics,
     OperatorFile,
     ScheduleFile,
     Sizes,
@@ -22,8 +23,6 @@ from loopwright._cli.lists import CommandWithLists
 from loopwright_runtime.numerics import DEFAULT_NUMERICS
 
 app = Typer()
-
-Numerics = Annotated[str, Option(metavar="NAME", help="default, or fixed: every schedule gives the same bits.")]
 
 
 @app.command(cls=CommandWithLists)

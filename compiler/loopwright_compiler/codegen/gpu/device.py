@@ -44,23 +44,28 @@ class DeviceCode:
     in 32 bits. Where a call might break that, there is a general version too.
     """
 
-    def __init__(self, pipeline: Pipeline, architecture: Architecture, prefix: str) -> None:
-        self._pipeline, self._prefix, self.isa = pipeline, prefix, instruction_set(architecture)
+    def __init__(self, architecture: Architecture, prefix: str) -> None:
+        self._prefix, self.isa = prefix, instruction_set(architecture)
         self._usual, self._general = Module(), Module()
 
-    def add(self, kernel: Kernel, outer: Mapping[Buffer, Storage]) -> tuple[Signature, list[Version]]:
+    def add(
+        self, kernel: Kernel, outer: Mapping[Buffer, Storage], pipeline: Pipeline
+    ) -> tuple[Signature, list[Version]]:
         buffers = sorted(stmt.free_buffers(kernel), key=lambda buffer: buffer.id)
         shapes = {buffer: outer[buffer].shape for buffer in buffers}
         variables = stmt.free_variables(kernel).union(*[e.variables for shape in shapes.values() for e in shape])
-        origins = [axis for axis in range(3) if self._pipeline.facts.upper(kernel.grid[axis]) > MOST_BLOCKS[axis]]
+        origins = [axis for axis in range(3) if pipeline.facts.upper(kernel.grid[axis]) > MOST_BLOCKS[axis]]
         signature = Signature(shapes, tuple(sorted(variables, key=lambda variable: variable.id)), tuple(origins))
-        usual = self._version(kernel, signature, f"{self._prefix}_{len(self._usual.definitions)}", may_assume=True)
+        usual = self._version(
+            kernel, signature, pipeline, f"{self._prefix}_{len(self._usual.definitions)}", may_assume=True
+        )
         if usual.condition is TRUE and not usual.pointers:
             return signature, [usual]
-        return signature, [usual, self._version(kernel, signature, f"{usual.name}_general", may_assume=False)]
+        return signature, [usual, self._version(kernel, signature, pipeline, f"{usual.name}_general", may_assume=False)]
 
-    def _version(self, kernel: Kernel, signature: Signature, name: str, *, may_assume: bool) -> Version:
-        pipeline = self._pipeline
+    def _version(
+        self, kernel: Kernel, signature: Signature, pipeline: Pipeline, name: str, *, may_assume: bool
+    ) -> Version:
         own = {part.buffer: part.shape for part in stmt.statements(kernel) if isinstance(part, Allocate)}
         widths = Widths(kernel, {**signature.shapes, **own}, pipeline.sizes if may_assume else ())
         tensors = {tensor.buffer for tensor in (*pipeline.inputs, *pipeline.results)}

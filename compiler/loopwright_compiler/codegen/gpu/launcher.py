@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from typing import Final
 
+from loopwright_compiler.bundle import Bundle
 from loopwright_compiler.codegen.entry import EXPORTED, Entries, Source, identifier
 from loopwright_compiler.codegen.gpu import calls
 from loopwright_compiler.codegen.gpu.audit import FAULT_RECORD
@@ -13,10 +14,9 @@ from loopwright_compiler.codegen.statements import ALIGNMENT, Emitter
 from loopwright_compiler.codegen.text import Function, Module, Value, integer
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Const, Expr
-from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.stmt import Allocate, Stmt
 from loopwright_compiler.lower.program import Program
-from loopwright_compiler.pipeline.stage import Tensor
+from loopwright_compiler.pipeline.stage import Pipeline, Tensor
 from loopwright_runtime.cuda.target import GpuTarget
 from loopwright_runtime.dtypes import BOOL
 from loopwright_runtime.target import Target
@@ -46,23 +46,23 @@ def _checked(function: Function, callee: str, *arguments: Value) -> None:
 
 
 class Launcher(Entries):
-    """Takes a program of `kernels`. `device` has their code, and `embedding` that as PTX gives the launcher's own."""
+    """Takes programs of `kernels`. `device` has their code, and `embedding` that as PTX gives the launcher's own."""
 
-    def __init__(self, program: Program, target: GpuTarget, name: str) -> None:
-        super().__init__(program, Target(target.launcher, 1))
+    def __init__(self, bundle: Bundle, target: GpuTarget, name: str) -> None:
+        super().__init__(bundle, Target(target.launcher, 1))
         self._name, self._kernels = name, list[list[Version]]()
-        self.device = DeviceCode(program.pipeline, target.isa, identifier(name))
+        self.device = DeviceCode(target.isa, identifier(name))
         self.module.definitions += [calls.TYPES, calls.LAUNCH, calls.FIND]
         self.emit()
         self._load()
         self._unload()
 
-    def _emitter(self) -> Emitter:
-        return _HostEmitter(self.module, self._target, self._pipeline.facts, self.device, self._kernels)
+    def _emitter(self, pipeline: Pipeline) -> Emitter:
+        return _HostEmitter(self.module, self._target, pipeline, self.device, self._kernels)
 
-    def _passed(self) -> tuple[Tensor, ...]:
-        is_recording = FAULT_RECORD in stmt.free_buffers(self._program.run.body)
-        return (*super()._passed(), *[Tensor(FAULT_RECORD, ())] * is_recording)
+    def _passed(self, program: Program) -> tuple[Tensor, ...]:
+        is_recording = FAULT_RECORD in stmt.free_buffers(program.run.body)
+        return (*super()._passed(program), *[Tensor(FAULT_RECORD, ())] * is_recording)
 
     def _body(self, emitter: Emitter, name: str, body: Stmt) -> Expr:
         assert isinstance(emitter, _HostEmitter)
@@ -107,10 +107,10 @@ class _HostEmitter(Emitter):
     """Its pointers to tensors are the device's, and its `pool` is the stream."""
 
     def __init__(
-        self, module: Module, target: Target, facts: Facts, device: DeviceCode, kernels: list[list[Version]]
+        self, module: Module, target: Target, pipeline: Pipeline, device: DeviceCode, kernels: list[list[Version]]
     ) -> None:
-        super().__init__(module, target, facts)
-        self._device, self._kernels = device, kernels
+        super().__init__(module, target, pipeline.facts)
+        self._pipeline, self._device, self._kernels = pipeline, device, kernels
 
     def routine(self, body: Stmt) -> Expr:
         """Returns the bytes of workspace that it needs. The device's fault flag comes first there."""
@@ -143,7 +143,7 @@ class _HostEmitter(Emitter):
     def _launch(self, kernel: Kernel) -> None:
         assert self.pool is not None
         function, values = self.function, self.values
-        signature, versions = self._device.add(kernel, values.storage)
+        signature, versions = self._device.add(kernel, values.storage, self._pipeline)
         self._kernels.append(versions)
         record, stride = self._choose(versions), versions[0].scratch_per_thread
         self.workspace = build.maximum(self.workspace, build.product([stride, *kernel.grid, *kernel.block]))

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias, cast
 
 import numpy as np
 from pycuda import driver as cuda
@@ -14,8 +14,7 @@ from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.cuda.device import current_device
 from loopwright_runtime.cuda.program import GpuProgram
 from loopwright_runtime.errors import ArtifactError, DeviceError
-from loopwright_runtime.kernel import Kernel
-from loopwright_workers.trials.device import NO_FREE_SIZES, Call, alarm
+from loopwright_workers.trials.device import Call, alarm, packed_sizes
 from loopwright_workers.trials.gpu.buffers import Buffer
 from loopwright_workers.trials.gpu.graphs import Graph
 from loopwright_workers.trials.guarded import Placement
@@ -41,18 +40,21 @@ class GpuCall(Call):
         self, artifact: Artifact, arguments: Mapping[str, Any], outputs: Sequence[Buffer], timer: "StreamTimer"
     ) -> None:
         self._timer = timer
-        self._buffers = outputs
-        self._graphs: dict[int, Graph] = {}
+        self._graphs: dict[tuple[bytes, int], Graph] = {}
+        self._steps: list[_Step] = []
         self._latest_seconds = 0.0
-        self._program = program = _GuardedProgram(artifact, timer.stream)
+        self._program = program = _GuardedProgram(artifact, packed_sizes(artifact, arguments), timer.stream)
         weakref.finalize(self, _unload, program, self._graphs)
         try:
             with alarm(_LOAD_SECONDS):
                 program.load(current_device())
         except DeviceError as error:
             raise ArtifactError(f"the driver refuses its PTX: {error}") from None
-        kernel = Kernel(artifact, lambda _: program)
-        super().__init__(artifact, kernel, arguments, outputs, workspace=program.workspace, prepared=program.prepared)
+        super().__init__(artifact, program, arguments, outputs)
+
+    @property
+    def _buffers(self) -> Sequence[Buffer]:
+        return cast("Sequence[Buffer]", self._outputs)
 
     def set_up(self, *, bind: bool, poison: int) -> None:
         """Misaligned tensors call for a kernel's general version, which the driver compiles during the call."""
@@ -76,14 +78,15 @@ class GpuCall(Call):
     def _once(self) -> float:
         self._program.steps.clear()
         seconds = self._timer.time(self._call)
+        self._steps = list(self._program.steps)
         self._kernel.check()
         return seconds
 
     def _repeat(self, calls: int) -> float:
         size = min(1 << (calls.bit_length() - 1), _MOST_CALLS_PER_GRAPH)  # Few sizes, so few graphs to build.
-        if size not in self._graphs:
-            self._graphs[size] = Graph(self._timer.stream.handle, partial(self._program.replay, size))
-        graph, launches = self._graphs[size], math.ceil(calls / size)
+        if (key := (self._sizes, size)) not in self._graphs:
+            self._graphs[key] = Graph(self._timer.stream.handle, partial(self._program.replay, self._steps * size))
+        graph, launches = self._graphs[key], math.ceil(calls / size)
 
         def launch_all() -> None:
             for _ in range(launches):
@@ -112,34 +115,38 @@ class StreamTimer:
 
 
 class _GuardedProgram(GpuProgram):
-    """Hands the code guarded blocks of exactly the sizes that it asked for, and notes each step that it takes."""
+    """Implements `GuardedProgram`, and notes each step that the code takes."""
 
-    def __init__(self, artifact: Artifact, stream: cuda.Stream) -> None:
+    def __init__(self, artifact: Artifact, sizes: bytes, stream: cuda.Stream) -> None:
         super().__init__(artifact)
-        self.workspace, self.prepared = (
-            Buffer(np.dtype(np.uint8), (size(NO_FREE_SIZES),), Placement.CENTRED, stream)
-            for size in (self.workspace_bytes, self.prepared_bytes)
-        )
+        self._block = partial(Buffer, np.dtype(np.uint8), placement=Placement.CENTRED, stream=stream)
+        self.prepared = self._block((self.prepared_bytes(sizes),))
         self.steps: list[_Step] = []
-        blocks = self.prepared.address, self.workspace.address
-        self.prepare: Any = _on_blocks(self.prepare, *blocks, self.steps)
-        self.run: Any = _on_blocks(self.run, *blocks, self.steps)
+        self._blocks = [self.prepared.address, 0]
+        self.prepare: Any = _on_blocks(self.prepare, self._blocks, self.steps)
+        self.run: Any = _on_blocks(self.run, self._blocks, self.steps)
 
-    def replay(self, times: int) -> None:
-        for step in self.steps * times:
+    def new_workspace(self, sizes: bytes) -> Buffer:
+        return self._block((self.workspace_bytes(sizes),))
+
+    def work_in(self, workspace: Buffer) -> None:
+        self._blocks[1] = workspace.address
+
+    def replay(self, steps: Sequence[_Step]) -> None:
+        for step in steps:
             if status := step():
                 raise self.error(status)
 
 
-def _on_blocks(entry: Callable[..., int], prepared: int, workspace: int, steps: list[_Step]) -> Callable[..., int]:
+def _on_blocks(entry: Callable[..., int], blocks: list[int], steps: list[_Step]) -> Callable[..., int]:
     def take_step(slots: bytes, _prepared: int, _workspace: int, stream: int) -> int:
-        steps.append(partial(entry, slots, prepared, workspace, stream))
+        steps.append(partial(entry, slots, *blocks, stream))
         return steps[-1]()
 
     return take_step
 
 
-def _unload(program: GpuProgram, graphs: dict[int, Graph]) -> None:
+def _unload(program: GpuProgram, graphs: dict[tuple[bytes, int], Graph]) -> None:
     """A job loads hundreds of kernels. Every call has been waited for, so only the graphs still hold this one."""
     graphs.clear()
     with suppress(DeviceError):  # After a fault, the process is about to be replaced.
