@@ -1,11 +1,29 @@
-"""The databases. A test that takes `store`, `database_url` or `empty_url` runs on each kind."""
+"""What all tests share. One that takes `store`, `database_url` or `empty_url` runs on each kind of database."""
+
+import os
 
 import pytest
 
 from loopwright_store import Store, migrate
 from tests.postgres import Server
 
+pytest_plugins = ["tests.skips"]
+
 KINDS = ("sqlite", "postgres")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _apart(tmp_path_factory):
+    """Keep away from a developer's own installation, and from the other processes of `pytest -n`.
+
+    The jobs of a host take turns on its cores through a file in TMPDIR, and that wait would count against budgets.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("LOOPWRIGHT_")]:
+            patch.delenv(name)
+        patch.setenv("LOOPWRIGHT_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -66,13 +66,15 @@ class Server:
     def url_of(self, database):
         return f"postgresql://loopwright:{quote(self.password, safe='')}@127.0.0.1:{self.port}/{database}"
 
-    def start(self):
-        """Returns once it takes connections."""
+    def start(self, most_file_bytes=None):
+        """Returns once it takes connections. A limit on the size of its files stands in for a small disk."""
         import psycopg
 
         # What a killed process has written survives it, so only a power cut would miss fsync.
         settings = ("listen_addresses=127.0.0.1", f"port={self.port}", "unix_socket_directories=", "fsync=off")
         command = [self._programs / "postgres", "-D", "data", *(f"--{setting}" for setting in settings)]
+        if most_file_bytes:
+            command = ["prlimit", f"--fsize={most_file_bytes}", *command]
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, **self._launch)
         deadline = time.monotonic() + 120
@@ -121,7 +123,7 @@ def execute(url, statement):
     """The rows of one statement, run on a connection of its own."""
     import psycopg
 
-    with psycopg.connect(url.replace("+psycopg", "", 1), autocommit=True) as connection:
+    with psycopg.connect(url.replace("+psycopg", "", 1).replace(" ", "%20"), autocommit=True) as connection:
         cursor = connection.execute(statement)
         return cursor.fetchall() if cursor.description else None
 

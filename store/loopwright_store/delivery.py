@@ -1,6 +1,6 @@
 """Which job a worker gets next. A job's own row always has the last word on its state."""
 
-from sqlalchemy import Select, select
+from sqlalchemy import ColumnElement, Select, select
 from sqlalchemy.orm import Session
 
 from loopwright_store.key import Hardware
@@ -18,9 +18,9 @@ class Delivery:
         """Lock the queued job whose turn it is on this hardware. The caller starts it in the same transaction."""
         return session.scalar(next_in_turn(hardware).with_for_update(of=JobRow))
 
-    def collect(self, session: Session, *, dry_run: bool) -> int:
-        """Forget the deliveries of jobs that have ended, and count them."""
-        return 0
+    def ended(self) -> tuple[ColumnElement[int], ColumnElement[bool]] | None:
+        """If deliveries have a table: its primary key, and what tells those that have ended."""
+        return None
 
 
 def next_in_turn(hardware: Hardware) -> Select[JobRow]:

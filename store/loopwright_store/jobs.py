@@ -14,7 +14,7 @@ from loopwright_store.errors import QueueFullError, StoreError
 from loopwright_store.key import Hardware, Key, digest
 from loopwright_store.models.base import moment
 from loopwright_store.models.jobs import IS_LIVE, PRIORITY_LIMIT, TURN, JobRow, SampleRow
-from loopwright_store.models.kernels import KeyRow, OperatorRow, WinnerRow
+from loopwright_store.models.kernels import KeyRow, OperatorRow
 from loopwright_store.records import LIVE_STATES, Best, Job, JobRequest, JobState, Page
 
 
@@ -38,14 +38,6 @@ class Jobs:
                 row = submit(session, request, most_queued)
                 idempotency.remember(session, idempotency_key, request, sample, row)
             return job_record(row)
-
-    def ensure(self, request: JobRequest, retry_seconds: float, *, most_queued: int | None = None) -> Job:
-        """The job to wait for after a miss. One is queued only if no other is worth waiting for or has just failed."""
-        with self._database.read() as session:  # Most of a storm of misses never waits for the writers' lock.
-            if row := _answering_job(session, request, retry_seconds):
-                return job_record(row)
-        with self._database.write() as session:
-            return job_record(_answering_job(session, request, retry_seconds) or submit(session, request, most_queued))
 
     def get(self, job_id: str) -> Job | None:
         with self._database.read() as session:
@@ -190,24 +182,6 @@ def job_record(row: JobRow) -> Job:
     )
 
 
-def _answering_job(session: Session, request: JobRequest, retry_seconds: float) -> JobRow | None:
-    key = request.key
-    latest = select(JobRow).order_by(JobRow.key_id.desc(), JobRow.serial.desc())
-    if row := session.scalar(latest.join(KeyRow).where(keys.is_key(key), IS_LIVE).limit(1)):
-        return row
-    # Since the caller missed, a worker may have settled the job's key, and even ended it with a winner.
-    related = latest.where(JobRow.key_id.in_(select(KeyRow.id).where(keys.could_settle(key))))
-    won = select(WinnerRow.job_id).join(KeyRow).where(keys.could_settle(key), WinnerRow.replaced_at.is_(None))
-    if row := session.scalar(related.where((JobRow.state == "running") | JobRow.id.in_(won)).limit(1)):
-        return row
-    # Other ranges or inputs may be just what a failed job lacked.
-    asked = _request_digest(key, request.ranges, _sample_digest(request), request.search)
-    # The state is tested here: in SQL, the planner would walk all failed jobs instead of this key's.
-    recent = session.scalars(related.where(JobRow.finished_at > now(session) - retry_seconds)).all()
-    failed = (row for row in recent if row.state == "failed")
-    return next((row for row in failed if _request_digest(key, row.ranges, row.sample, row.search) == asked), None)
-
-
 def _live_job(session: Session, request_digest: str) -> JobRow | None:
     return session.scalar(select(JobRow).where(JobRow.request == request_digest, IS_LIVE).with_for_update(of=JobRow))
 
@@ -225,7 +199,7 @@ def _request_digest(
     ranges: Mapping[str, Sequence[float]],
     sample: str | None,
     search: Mapping[str, object],
-    starts: Sequence[str] = (),
+    starts: Sequence[str],
 ) -> str:
     bounds = {name: [float(bound) for bound in pair] for name, pair in ranges.items()}
     # Parts that are left out when empty keep the digests of earlier releases valid.

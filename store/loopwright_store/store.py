@@ -8,6 +8,7 @@ from loopwright_store.artifacts import Artifacts
 from loopwright_store.census import Census
 from loopwright_store.dialects import connect
 from loopwright_store.errors import DatabaseError
+from loopwright_store.garbage import Garbage
 from loopwright_store.holds import Holds
 from loopwright_store.jobs import Jobs
 from loopwright_store.misses import Misses
@@ -16,6 +17,7 @@ from loopwright_store.queue import Queue
 from loopwright_store.rebuilds import Rebuilds
 from loopwright_store.revocations import Revocations
 from loopwright_store.signatures import Signatures
+from loopwright_store.starts import Starts
 from loopwright_store.tokens import Tokens
 from loopwright_store.trials import Trials
 from loopwright_store.winners import Winners
@@ -51,6 +53,8 @@ class Store:
         self.tokens = Tokens(self._database)
         self.signatures = Signatures(self._database)
         self.census = Census(self._database)
+        self.starts = Starts(self._database)
+        self.garbage = Garbage(self._database)
 
     @property
     def url(self) -> str:

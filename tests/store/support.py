@@ -1,10 +1,13 @@
 """Plain values for the store's tests, and a way to run one function in many processes at once."""
 
 import multiprocessing
+import random
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
-from loopwright_store import Challenger, Hardware, JobRequest, Key, Operator, TrialResult
+import pytest
+
+from loopwright_store import Challenger, DatabaseUnavailableError, Hardware, JobRequest, Key, Operator, TrialResult
 
 OPERATOR = Operator("op-1", "copy", "the caller's text", "the canonical text")
 ZEN = Hardware("cpu:x86-64-v3", "zen3", 4)
@@ -29,6 +32,16 @@ def measured(seconds=1.0):
 
 def challenger(name, seconds=1.0):
     return Challenger(f"code of {name}".encode(), "1.0", f"schedule of {name}", seconds, {"points": 64}, trial=1)
+
+
+def fill_until_refused(store):
+    """The ids of the jobs that were accepted before the disk was full."""
+    accepted = []
+    with pytest.raises(DatabaseUnavailableError):
+        for size in range(100):
+            accepted.append(store.jobs.submit(request(size, inputs=random.Random(size).randbytes(400_000))).id)
+    assert accepted
+    return accepted
 
 
 _barrier = None

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from loopwright_store import Key, Store, StoreError
-from tests.store.support import GRAVITON, KEY, OPERATOR, ZEN, challenger, request, start
+from tests.store.support import GRAVITON, KEY, OPERATOR, ZEN, request, start
 
 OPEN = replace(KEY, isa="cpu", threads=None)
 
@@ -89,37 +89,6 @@ def test_pages_filter_by_state_and_operator(store):
     assert store.jobs.page(state="cancelled").items == (cancelled,)
     assert store.jobs.page(operator="op-2").items == (other,)
     assert store.jobs.page(state="cancelled", operator="op-2").items == ()
-
-
-def test_a_miss_joins_any_live_job_of_its_key_and_leaves_its_budget(store):
-    job = store.jobs.submit(request(budget=5, ranges={"A": (1, 2)}))
-    assert store.jobs.ensure(request(budget=30), retry_seconds=60) == job
-
-
-def test_a_miss_that_was_overtaken_by_a_winner_queues_nothing(store):
-    lease = start(store)
-    store.winners.promote(lease, challenger("a"), replaces=None)
-    finished = store.queue.finish(lease)
-    assert store.jobs.ensure(request(), retry_seconds=60) == finished
-
-
-def test_a_miss_reports_a_recent_failure_instead_of_repeating_it(store):
-    failed = store.queue.finish(start(store), "no kernel")
-    assert store.jobs.ensure(request(), retry_seconds=60) == failed
-    assert store.jobs.ensure(request(), retry_seconds=0).state == "queued"
-
-
-def test_a_miss_with_other_ranges_tries_again_after_a_failure(store):
-    store.queue.finish(start(store), "every result is NaN")
-    assert store.jobs.ensure(request(ranges={"A": (1, 2)}), retry_seconds=60).state == "queued"
-
-
-def test_a_miss_with_an_open_key_finds_its_job_after_a_worker_settled_it(store):
-    job = store.jobs.ensure(request(key=OPEN), retry_seconds=60)
-    lease = store.queue.claim(ZEN)
-    assert store.jobs.ensure(request(key=OPEN), retry_seconds=60).id == job.id
-    failed = store.queue.finish(lease, "no kernel")
-    assert store.jobs.ensure(request(key=OPEN), retry_seconds=60) == failed
 
 
 def test_the_first_worker_settles_an_open_key(store):

@@ -3,7 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from loopwright_store import LOST_LEASE_LIMIT, JobCancelledError, LeaseLostError
+from loopwright_store import LOST_LEASE_LIMIT, JobCancelledError, LeaseLostError, TrialResult
+from loopwright_store.records import FIRST_TRIALS
 from tests.store.support import GRAVITON, HASWELL, KEY, ZEN, challenger, measured, request, start
 
 RESULT_WRITES = {
@@ -131,3 +132,57 @@ def test_handing_a_job_back_never_counts_against_it(store):
     for _ in range(LOST_LEASE_LIMIT + 1):
         job = store.queue.release(store.queue.claim(ZEN, worker="w"))
         assert (job.state, job.worker) == ("queued", None)
+
+
+def test_the_error_says_how_the_last_worker_ended(store):
+    job = store.jobs.submit(request())
+    for _ in range(LOST_LEASE_LIMIT):
+        store.queue.claim(ZEN, worker="w")
+        store.workers.retire("w", "was killed by signal 9")
+    store.queue.claim(GRAVITON)
+    assert store.jobs.get(job.id).error.endswith("while they ran this job; the last was killed by signal 9")
+
+
+def under_way(store, **options):
+    lease = start(store, **options)
+    store.winners.promote(lease, challenger("a"), replaces=None)
+    return lease
+
+
+def test_a_job_with_no_kernel_comes_first_and_one_handed_back_comes_after_its_equals(store):
+    first, second = under_way(store, size=1, priority=5), under_way(store, size=2, priority=5)
+    hopeless = start(store, size=3)
+    for _ in range(FIRST_TRIALS):
+        store.trials.add(hopeless, TrialResult("", {}, "crashed"))
+    for lease in (hopeless, second, first):
+        store.queue.release(lease)
+        time.sleep(0.002)  # SQLite's clock counts milliseconds.
+    new = store.jobs.submit(request(4, priority=-5))
+    assert [store.queue.claim(ZEN).job.id for _ in range(4)] == [new.id, second.job.id, first.job.id, hopeless.job.id]
+
+
+def test_a_shared_request_moves_a_job_up(store):
+    _, second = (store.jobs.submit(request(size)) for size in (1, 2))
+    store.jobs.submit(request(2, priority=1))
+    assert store.queue.claim(ZEN).job.id == second.id
+
+
+def test_one_busy_worker_gives_way_to_a_new_job_that_no_idle_one_has_taken(store):
+    busy = [under_way(store, size=size, priority=9) for size in (1, 2)]
+    new = store.jobs.submit(request(3, key=replace(KEY, isa="cpu", threads=None)))
+    assert store.queue.give_way(busy[0], ZEN, patience_seconds=60) is None
+    assert store.queue.give_way(busy[0], GRAVITON, patience_seconds=0) is None
+    successor = store.queue.give_way(busy[0], ZEN, patience_seconds=0, refund_seconds=60)
+    assert (successor.job.id, successor.seconds, successor.job.awaits_first_kernel) == (new.id, 60, True)
+    assert store.queue.give_way(busy[1], ZEN, patience_seconds=0) is None
+    job = store.jobs.get(busy[0].job.id)
+    assert (job.state, job.spent_seconds) == ("queued", 0)
+    with pytest.raises(LeaseLostError):
+        store.queue.give_way(busy[0], ZEN, to_equals=True, patience_seconds=0)
+
+
+@pytest.mark.parametrize(("priority", "to_equals", "yields"), [(1, False, True), (0, True, True), (-1, True, False)])
+def test_a_job_with_a_kernel_is_given_way_to_by_priority(store, priority, to_equals, yields):
+    busy = under_way(store, size=1)
+    store.queue.release(under_way(store, size=2, priority=priority))
+    assert (store.queue.give_way(busy, ZEN, to_equals=to_equals, patience_seconds=0) is not None) == yields

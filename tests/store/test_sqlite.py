@@ -1,5 +1,6 @@
 """What is particular to the embedded database."""
 
+import resource
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
@@ -9,7 +10,7 @@ from sqlalchemy import Engine, NullPool, create_engine, event
 
 from loopwright_store import DatabaseError, Store, UnknownSchemaError
 from loopwright_store.models import Base
-from tests.store.support import KEY, OPERATOR, ZEN, challenger, measured, request
+from tests.store.support import KEY, OPERATOR, ZEN, challenger, fill_until_refused, in_processes, measured, request
 
 
 def execute(path, script):
@@ -50,7 +51,7 @@ def test_the_url_of_any_home_opens_the_same_file(monkeypatch, tmp_path, folder):
     ("url", "cause"),
     [
         ("secret.db", "malformed"),
-        ("postgresql://user:secret@/jobs", "postgresql databases are not supported"),
+        ("mysql://user:secret@/jobs", "mysql databases are not supported"),
         ("sqlite://", "in memory"),
         ("sqlite:///:memory:", "in memory"),
         ("sqlite://folder/file.db", "no host"),
@@ -105,8 +106,25 @@ def test_readers_do_not_wait_for_a_writer(tmp_path):
             assert reader.operators.get(OPERATOR.id) == OPERATOR
 
 
+def fill(_, url):
+    with Store(url) as store:
+        store.operators.add(OPERATOR)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2 << 20, resource.RLIM_INFINITY))
+        accepted = fill_until_refused(store)
+        assert len(store.jobs.page().items) == len(accepted)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+        return [*accepted, store.jobs.submit(request(1000)).id]
+
+
+def test_a_full_disk_refuses_new_jobs_until_there_is_room_and_keeps_the_others(sqlite_url):
+    [accepted] = in_processes(fill, sqlite_url, count=1)
+    with Store(sqlite_url) as store:
+        assert [job.id for job in store.jobs.page().items] == accepted[::-1]
+
+
 def test_no_query_reads_a_whole_large_table(tmp_path):
     statements = {}
+    small = ("SCAN workers", "SCAN CONSTANT ROW", "SCAN (subquery")
 
     def record(connection, cursor, statement, parameters, *_):
         if statement.startswith(("SELECT", "UPDATE")):
@@ -116,12 +134,14 @@ def test_no_query_reads_a_whole_large_table(tmp_path):
         event.listen(Engine, "before_cursor_execute", record)
         try:
             store.operators.add(OPERATOR)
-            job = store.jobs.ensure(request(key=replace(KEY, isa="cpu"), inputs=b"x"), retry_seconds=1)
+            job = store.misses.ensure(request(key=replace(KEY, isa="cpu"), inputs=b"x"), retry_seconds=1)
             worker = store.workers.register(ZEN)
             lease = store.queue.claim(ZEN, worker=worker.id)
             store.queue.submit_and_claim(request(2), ZEN)
-            store.jobs.ensure(request(3), retry_seconds=1)
+            store.misses.ensure(request(3), retry_seconds=1)
             store.trials.add(lease, measured())
+            store.queue.give_way(lease, ZEN)
+            store.jobs.submit(request(4), idempotency_key="k", most_queued=9)
             winner = store.winners.promote(lease, challenger("a"), replaces=store.winners.get(lease.job.key))
             store.artifacts.get(winner.artifact)
             store.winners.history(KEY)
@@ -139,7 +159,7 @@ def test_no_query_reads_a_whole_large_table(tmp_path):
         for statement, parameters in statements.items():
             for *_, step in connection.execute(f"EXPLAIN QUERY PLAN {statement}", parameters):
                 assert "AUTOMATIC" not in step, statement
-                assert not step.startswith("SCAN") or step in ("SCAN workers", "SCAN CONSTANT ROW"), statement
+                assert not step.startswith("SCAN") or step.startswith(small), statement
                 # Only running jobs are few. A page of any state stops at its limit.
                 if step.endswith("(state=?)") and "WHERE jobs.state = ? ORDER BY jobs.serial DESC" not in statement:
                     assert "running" in parameters, statement

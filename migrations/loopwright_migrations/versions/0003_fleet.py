@@ -33,6 +33,7 @@ def _extend_jobs() -> None:
     op.drop_index("ix_jobs_turn", "jobs")
     turn = [sa.text("urgent DESC"), sa.text("priority DESC"), "queued_at"]
     op.create_index("ix_jobs_turn", "jobs", ["state", "queue", *turn, "serial"])
+    op.create_index("ix_jobs_sample", "jobs", ["sample"])
     op.create_index("ix_jobs_owner_state", "jobs", ["owner", "state"])
     op.create_index("ix_jobs_operator_id_state_serial", "jobs", ["operator_id", "state", "serial"])
 

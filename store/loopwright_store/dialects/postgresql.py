@@ -87,7 +87,8 @@ class Postgresql(Database):
     def _may_pass(self, error: DBAPIError) -> bool:
         if isinstance(error.orig, OperationalError):
             return not _REFUSAL.search(str(error.orig))
-        return error.connection_invalidated
+        # A quota that is used up has no code of its own, only this hint.
+        return error.connection_invalidated or "free disk space" in str(error.orig)
 
 
 def _start(isolation: str, idle_seconds: float, lock_seconds: float) -> str:

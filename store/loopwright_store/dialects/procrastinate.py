@@ -12,7 +12,7 @@ from procrastinate.exceptions import ConnectorException
 from procrastinate.jobs import Job
 from procrastinate.manager import JobManager
 from procrastinate.sql import queries
-from sqlalchemy import CursorResult, column, delete, func, select, table, text
+from sqlalchemy import BigInteger, ColumnElement, CursorResult, Text, cast, column, select, table, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
@@ -26,10 +26,9 @@ _END_STATUS: Final = {"succeeded": "succeeded", "failed": "failed", "cancelled":
 _URGENT: Final = 2 * PRIORITY_LIMIT + 1
 
 _MANAGER: Final = JobManager(SyncPsycopgConnector())
-_MESSAGES: Final = table("procrastinate_jobs", column("id"))
-_HAS_ENDED: Final = text("status NOT IN ('todo', 'doing')")
+_MESSAGES: Final = table("procrastinate_jobs", column("id", BigInteger), column("status"))
 _READ: Final = text(
-    "SELECT status::text, queue_name, priority FROM procrastinate_jobs"
+    "SELECT status::text, queue_name, priority, scheduled_at IS NOT NULL FROM procrastinate_jobs"
     " WHERE id = :id AND args ->> 'job' = :job AND status IN ('todo', 'doing')"
 )
 # Procrastinate has no call that takes one given job, or that changes one which waits.
@@ -44,6 +43,7 @@ class _Message:
     status: str
     queue: str
     priority: int
+    is_postponed: bool = False
 
 
 class Procrastinate(Delivery):
@@ -84,10 +84,8 @@ class Procrastinate(Delivery):
                 self.follow(session, row)
         return None
 
-    def collect(self, session: Session, *, dry_run: bool) -> int:
-        if dry_run:
-            return session.scalars(select(func.count()).select_from(_MESSAGES).where(_HAS_ENDED)).one()
-        return session.connection().execute(delete(_MESSAGES).where(_HAS_ENDED)).rowcount
+    def ended(self) -> tuple[ColumnElement[int], ColumnElement[bool]]:
+        return _MESSAGES.c.id, cast(_MESSAGES.c.status, Text).not_in(_STATUS.values())
 
 
 def _queue(isa: str, threads: int) -> str:

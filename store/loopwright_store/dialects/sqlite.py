@@ -1,5 +1,6 @@
 """The embedded database: one file, with one writer at a time."""
 
+import errno
 import sqlite3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -12,7 +13,7 @@ from sqlalchemy.orm import Session
 
 from loopwright_store.database import WAIT_SECONDS, Access, Database
 from loopwright_store.delivery import Delivery
-from loopwright_store.errors import DatabaseError
+from loopwright_store.errors import DatabaseError, DatabaseUnavailableError
 
 
 class Sqlite(Database):
@@ -38,7 +39,8 @@ class Sqlite(Database):
                 with closing(self.engine.raw_connection()) as connection:
                     connection.cursor().execute("PRAGMA journal_mode = WAL")
         except (OSError, sqlite3.Error) as error:
-            raise DatabaseError(f"cannot open the database {path}: {error}") from error
+            kind = DatabaseUnavailableError if _is_passing(error) else DatabaseError
+            raise kind(f"cannot open the database {path}: {error}") from error
 
     def migration(self) -> AbstractContextManager[Session]:
         return self.write()
@@ -48,7 +50,13 @@ class Sqlite(Database):
         connection.exec_driver_sql("BEGIN" if access == "read" else "BEGIN IMMEDIATE")
 
     def _may_pass(self, error: DBAPIError) -> bool:
-        return getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_FULL", "SQLITE_IOERR"))
+        return _is_passing(error.orig)
+
+
+def _is_passing(error: BaseException | None) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_FULL", "SQLITE_IOERR"))
 
 
 def _configure(connection: sqlite3.Connection, _: object) -> None:

@@ -41,6 +41,7 @@ class JobRow(Base):
         Index(None, "operator_id", "state", "serial"),
         Index(None, "key_id", "serial"),
         Index(None, "owner", "state"),
+        Index(None, "sample"),
         {"sqlite_autoincrement": True},
     )
 
