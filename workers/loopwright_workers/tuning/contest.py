@@ -14,7 +14,7 @@ from loopwright_workers.outcomes import Crashed, Failure, Measured, Outcome, Tim
 from loopwright_workers.task import Task
 from loopwright_workers.trials.bench import Doubted, Passed
 from loopwright_workers.trials.runner import Runner
-from loopwright_workers.tuning.report import Entry, Reporter, Status, Trial
+from loopwright_workers.tuning.report import Entry, Recorder, Status, Trial
 
 _CUT_RATIO: Final = 8
 _CUT_SLACK_SECONDS: Final = 0.75
@@ -67,7 +67,7 @@ class Contest:
         self,
         task: Task,
         runner: Runner,
-        reporter: Reporter,
+        reporter: Recorder,
         status: Status,
         quiet: Callable[[], AbstractContextManager[None]],
     ) -> None:
