@@ -68,13 +68,13 @@ def admit(store: Store, order: Order) -> JobRequest:
 def warn_if_stranded(job: Job, fleet: Fleet) -> None:
     """Tell whoever runs the service, since only they can start the worker that it needs."""
     if obstacle := fleet.obstacle(job):
-        _warn_once(f"job {job.id} is {obstacle}; start one with: loopwright worker --target {job.key.isa}")
+        _warn_once(job.id, f"job {job.id} is {obstacle}; start one with: loopwright worker --target {job.key.isa}")
 
 
 @lru_cache(maxsize=1024)
-def _warn_once(message: str) -> None:
+def _warn_once(job_id: str, message: str) -> None:
     """A client may ask for the same kernel many times a second."""
-    _log.warning("%s", message)
+    _log.warning("%s", message, extra={"job": job_id})
 
 
 @lru_cache(maxsize=1024)

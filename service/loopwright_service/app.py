@@ -1,11 +1,13 @@
 """The application, put together."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from loopwright_service import problems
+from loopwright_service import problems, resolving
+from loopwright_service.batching import Batcher
 from loopwright_service.guard import Guard
 from loopwright_service.keyring import Keyring
 from loopwright_service.metrics import Meter, Metrics
@@ -39,6 +41,7 @@ def create_app(
     )
     app.state.store = store
     app.state.waiting_room = WaitingRoom(store, is_stopping)
+    app.state.hits = Batcher(partial(resolving.find_plain_hits, store))
     app.state.metrics = Metrics(store)
     app.add_middleware(Guard, keyring=Keyring(store, required=require_tokens), hosts=tuple(hosts))
     app.add_middleware(Meter, metrics=app.state.metrics)

@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 from loopwright_compiler import Problem, specialize, translate_schedule
 from loopwright_compiler.depth import deep_recursion
-from loopwright_compiler.ir.expr import TRUE, Const
-from loopwright_compiler.ir.walk import substituter
-from loopwright_compiler.language import canonical_source, parse_operator, tree
+from loopwright_compiler.ir.expr import TRUE, Const, Expr
+from loopwright_compiler.ir.walk import nodes, substitute
+from loopwright_compiler.language import canonical_source, effort, parse_operator, tree
 from loopwright_compiler.language.tree import Operator
 from loopwright_compiler.language.walk import post_order
 from loopwright_runtime.errors import OperatorError
@@ -38,16 +38,13 @@ def specialized(source: str, key: Key) -> Problem:
     return problem
 
 
-@deep_recursion()
 def require_accepted(source: str, key: Key) -> None:
-    """As `specialized`, but sound sizes are known from the operator's general conditions, in a fraction of the time."""
+    """As `specialized`, for sizes within a range that was tuned. Sound ones take a small fraction of the time."""
     with_defaults = [each.size.name for each in parse(source).sizes if each.default is not None]
-    general = None if key.ranged else _general(source, tuple((name, key.sizes[name]) for name in with_defaults))
-    if general is not None:
-        there = substituter({size: Const(bounds(key.sizes[size.label])[0]) for size in general.pipeline.sizes})
-        if all(there(need.condition) is TRUE for need in general.pipeline.requirements):
-            return
-    specialized(source, key)
+    fixed = tuple((name, key.sizes[name]) for name in with_defaults)
+    conditions = None if key.ranged else _conditions(source, fixed)
+    if conditions is None or any(_fails(condition, key) for condition in conditions):
+        specialized(source, key)
 
 
 def sizes_in(operator: Operator, inputs: Collection[str]) -> frozenset[str]:
@@ -62,15 +59,26 @@ def _specialized(source: str, sizes: _Sizes, constant: tuple[str, ...], numerics
 
 
 @lru_cache(maxsize=256)
-def _general(source: str, sizes: _Sizes) -> Problem | None:
-    """With only these sizes fixed. None if the operator needs more to be."""
+def _conditions(source: str, sizes: _Sizes) -> list[Expr] | None:
+    """What the operator demands of the other sizes. None if it cannot say until more are fixed."""
     try:
-        return specialize(parse(source), dict(sizes))
+        pipeline = specialize(parse(source), dict(sizes)).pipeline
     except OperatorError:
+        effort.check()  # To be out of time says nothing about the operator, and must not be remembered.
         return None
+    given = {size >= 0 for size in pipeline.sizes}
+    conditions = [need.condition for need in pipeline.requirements if need.condition not in given]
+    # Those in floating point guard against overflow, which the top of the range has ruled out.
+    return [each for each in conditions if not any(node.dtype.is_float for node in nodes([each]))]
 
 
-@lru_cache(maxsize=1024)
+@deep_recursion()
+def _fails(condition: Expr, key: Key) -> bool:
+    values = {size: Const(bounds(key.sizes[size.label])[0]) for size in condition.variables}
+    return substitute(condition, values) is not TRUE
+
+
+@lru_cache(maxsize=4096)
 def in_names_of(source: str, schedule: str) -> str:
     """A stored schedule, with the names that this text gives to its stages and loops."""
     return translate_schedule(schedule, parse(stored(source).canonical_source), parse(source))

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Final
 
-from loopwright_compiler import Problem
 from loopwright_compiler.language.tree import Operator
 from loopwright_compiler.problem import MOST_RANGES
 from loopwright_runtime.errors import OperatorError
@@ -27,19 +26,20 @@ _ROOM_BELOW: Final = 8
 _HALVINGS: Final = 8
 
 
-def widen(problem: Problem, request: JobRequest, earlier: Sequence[EarlierMiss]) -> JobRequest:
+def widen(request: JobRequest, earlier: Sequence[EarlierMiss]) -> JobRequest:
     """The job for a miss: the request itself, unless the earlier misses show that some of its sizes keep changing."""
     if request.inputs is not None:  # Samples fit one shape.
         return request
     key = request.key
-    names, storm = _storm(key, list({miss.key.problem: miss for miss in earlier}.values()), problem.operator)
+    names, storm = _storm(
+        key, list({miss.key.problem: miss for miss in earlier}.values()), sources.parse(request.source)
+    )
     with limits.reading():
-        box = _largest_admissible(problem, key, {name: _roomy(key, name, storm) for name in names}) if names else None
+        box = _largest_admissible(request, {name: _roomy(key, name, storm) for name in names}) if names else None
     if box is None:
         return request
     # The sizes seen so far are no weights: they are the first few, and often just the smallest.
-    sizes = {**key.sizes, **{name: (span.min, span.max) for name, span in box.items()}}
-    return replace(request, key=replace(key, sizes=sizes), priority=min(request.priority, PRIORITY))
+    return replace(request, key=_with_ranges(key, box), priority=min(request.priority, PRIORITY))
 
 
 def _storm(key: Key, earlier: list[EarlierMiss], operator: Operator) -> tuple[list[str], list[EarlierMiss]]:
@@ -79,31 +79,35 @@ def _roomy(key: Key, name: str, storm: Sequence[EarlierMiss]) -> SizeRange:
     return SizeRange(min(ends), min(max(ends), (1 << 63) - 1))
 
 
-def _largest_admissible(problem: Problem, key: Key, box: Mapping[str, SizeRange]) -> dict[str, SizeRange] | None:
+def _largest_admissible(request: JobRequest, box: Mapping[str, SizeRange]) -> dict[str, SizeRange] | None:
     """The box, with its upper ends brought down toward the miss until the job is within the limits.
 
     If that takes too long, what has been found so far will do.
     """
 
     def shrunk(share: float) -> dict[str, SizeRange]:
-        tops = {name: max(bounds(key.sizes[name])[1], 1) for name in box}
+        tops = {name: max(bounds(request.key.sizes[name])[1], 1) for name in box}
         highs = {name: int(top * (box[name].max / top) ** share) for name, top in tops.items()}
         return {name: SizeRange(box[name].min, min(max(highs[name], tops[name]), box[name].max)) for name in box}
 
-    if _is_admissible(problem, box):
+    if _is_admissible(request, box):
         return dict(box)
-    if not _is_admissible(problem, shrunk(0)):
+    if not _is_admissible(request, shrunk(0)):
         return None
     good, bad = 0.0, 1.0
     for _ in range(_HALVINGS):
         middle = (good + bad) / 2
-        good, bad = (middle, bad) if _is_admissible(problem, shrunk(middle)) else (good, middle)
+        good, bad = (middle, bad) if _is_admissible(request, shrunk(middle)) else (good, middle)
     return shrunk(good)
 
 
-def _is_admissible(problem: Problem, box: Mapping[str, SizeRange]) -> bool:
+def _is_admissible(request: JobRequest, box: Mapping[str, SizeRange]) -> bool:
     try:
-        limits.check_job(problem.at(box))
+        limits.check_job(sources.specialized(request.source, _with_ranges(request.key, box)))
     except (OperatorError, Refusal):
         return False
     return True
+
+
+def _with_ranges(key: Key, box: Mapping[str, SizeRange]) -> Key:
+    return replace(key, sizes={**key.sizes, **{name: (span.min, span.max) for name, span in box.items()}})

@@ -1,6 +1,7 @@
 """Keys as rows."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, TypeAlias
 
 from sqlalchemy import ColumnElement, Executable, and_, bindparam, select
@@ -12,7 +13,9 @@ from loopwright_store.models.kernels import KeyRow, SpreadRow
 Run: TypeAlias = Callable[[Executable, Mapping[str, Any]], Iterable[Any]]
 """`Database.query`, or within a transaction `Session.execute`."""
 
-_SPREADS: Final = select(SpreadRow.names).where(SpreadRow.operator_id == bindparam("operator"))
+_SPREADS: Final = select(SpreadRow.operator_id, SpreadRow.names).where(
+    SpreadRow.operator_id.in_(bindparam("operators", expanding=True))
+)
 
 
 def is_key(key: Key) -> ColumnElement[bool]:
@@ -28,10 +31,12 @@ def could_settle(key: Key) -> ColumnElement[bool]:
     return and_(*conditions)
 
 
-def outlines(run: Run, key: Key) -> list[str]:
-    """Every stored key that covers this one has one of these outlines."""
-    spreads: list[list[str]] = [[], *(row.names.split() for row in run(_SPREADS, {"operator": key.operator}))]
-    return [key.outline(names) for names in spreads if set(names).issuperset(key.ranged)]
+def outlines(run: Run, keys: Sequence[Key]) -> list[list[str]]:
+    """For each key, the outlines of all stored keys that could cover it."""
+    spreads: dict[str, list[set[str]]] = defaultdict(lambda: [set()])
+    for operator, names in run(_SPREADS, {"operators": list({key.operator for key in keys})}):
+        spreads[operator].append(set(names.split()))
+    return [[key.outline(names) for names in spreads[key.operator] if names.issuperset(key.ranged)] for key in keys]
 
 
 def intern(session: Session, key: Key) -> KeyRow:

@@ -67,7 +67,7 @@ class Misses:
 
 def _answering_job(session: Session, request: JobRequest, retry_seconds: float, exact: bool) -> JobRow | None:
     key, time = request.key, now(session)
-    outlines = [key.outline(key.ranged)] if exact else keys.outlines(session.execute, key)
+    outlines = [key.outline(key.ranged)] if exact else keys.outlines(session.execute, [key])[0]
 
     def serves(other: Key) -> bool:
         return key.could_become(other) and (other.sizes == key.sizes if exact else other.covers(key))
@@ -83,7 +83,7 @@ def _answering_job(session: Session, request: JobRequest, retry_seconds: float, 
         if row.state == "running" or (row.state == "queued" and (other.isa, other.threads) == (key.isa, key.threads)):
             return row
     # Since the caller missed, a job may have ended with a winner.
-    if winner := next((each for each in winners.covering(session.execute, key) if serves(each.key)), None):
+    if winner := next((each for each in winners.covering(session.execute, [key])[0] if serves(each.key)), None):
         return session.scalar(select(JobRow).where(JobRow.id == winner.job))
 
     # Sizes of its own are a luxury where a range will do, so there a cancelled job is not queued again either.

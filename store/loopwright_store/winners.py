@@ -1,7 +1,8 @@
 """The best kernel for each key and chip, and those that came before it."""
 
 import hashlib
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -23,7 +24,7 @@ def _selection(is_revoked: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
     """Plain columns: making objects of them would cost a resolve more than its query does."""
     winner, key = WinnerRow.__table__.c, KeyRow.__table__.c
     return (
-        select(*winner, key.sizes, key.isa, key.threads, key.constant, key.numerics)
+        select(*winner, key.outline, key.sizes, key.isa, key.threads, key.constant, key.numerics)
         .add_columns(ArtifactRow.compiler_version, SignatureRow.signature, is_revoked.label("is_revoked"))
         .join_from(WinnerRow, KeyRow)
         .join_from(WinnerRow, ArtifactRow)
@@ -34,6 +35,7 @@ def _selection(is_revoked: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
 _ALL: Final = _selection(IS_REVOKED)
 _PRESENT: Final = _selection(false()).where(IS_PRESENT)
 _UNDER_OUTLINES: Final = _PRESENT.where(KeyRow.outline.in_(bindparam("outlines", expanding=True)))
+_OUTLINES_STEP: Final = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +53,11 @@ class Winners:
 
     def covering(self, key: Key) -> tuple[Winner, ...]:
         """Those and the winners of ranges that cover its sizes: held ones first, then the narrowest, then by chip."""
-        return covering(self._database.query, key)
+        return self.covering_each([key])[0]
+
+    def covering_each(self, wanted: Sequence[Key]) -> list[tuple[Winner, ...]]:
+        """For any number of keys, in two queries."""
+        return covering(self._database.query, wanted) if wanted else []
 
     def history(self, key: Key) -> tuple[Winner, ...]:
         """Every winner that the key has had, on any chip, latest first."""
@@ -140,9 +146,22 @@ class Winners:
             return Page(tuple(map(_record, rows[:limit])), rows[limit - 1].id if len(rows) > limit else None)
 
 
-def covering(run: keys.Run, key: Key) -> tuple[Winner, ...]:
-    winners = map(_record, run(_UNDER_OUTLINES, {"outlines": keys.outlines(run, key)}))
-    return _ranked(key, (winner for winner in winners if key.could_become(winner.key) and winner.key.covers(key)))
+def covering(run: keys.Run, wanted: Sequence[Key]) -> list[tuple[Winner, ...]]:
+    outlines_of = keys.outlines(run, wanted)
+    outlines = [*{outline for each in outlines_of for outline in each}]
+    # With few different lengths, the database keeps a plan for each.
+    outlines += [""] * (-len(outlines) % _OUTLINES_STEP)
+    under: dict[str, list[Winner]] = defaultdict(list)
+    for row in run(_UNDER_OUTLINES, {"outlines": outlines}):
+        under[row.outline].append(_record(row))
+    found = (
+        (key, [each for outline in own for each in under[outline]])
+        for key, own in zip(wanted, outlines_of, strict=True)
+    )
+    return [
+        _ranked(key, (each for each in near if key.could_become(each.key) and each.key.covers(key)))
+        for key, near in found
+    ]
 
 
 def present(session: Session, job: JobRow) -> WinnerRow | None:

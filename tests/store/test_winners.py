@@ -54,7 +54,7 @@ def test_a_withdrawn_kernel_is_served_on_no_chip_and_is_no_jobs_best(store):
     wrong = win(store, "wrong", ZEN)
     win(store, "wrong", HASWELL)
     right = win(store, "right", replace(ZEN, chip="zen2"))
-    store.holds.roll_back(KEY, wrong.artifact)
+    store.holds.roll_back(wrong.key, wrong.artifact)
     store.winners.withdraw(start(store), wrong)
     assert store.winners.matching(KEY) == (right,)
     assert [job.id for job in store.jobs.page().items if job.best] == [right.job]

@@ -3,7 +3,7 @@
 import logging
 from typing import Annotated, Final
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from loopwright_runtime.sizes import read_size
@@ -13,7 +13,7 @@ from loopwright_service.bodies import JsonRoute
 from loopwright_service.fleet import Fleet
 from loopwright_service.problems import Refusal
 from loopwright_service.requests import HistoryPage, KernelFilter, KernelKey, Rollback, WantedKernel
-from loopwright_service.routes.state import TheStore, TheWaitingRoom
+from loopwright_service.routes.state import TheStore
 from loopwright_store import Key, Store
 
 _log: Final = logging.getLogger("loopwright.service")
@@ -26,17 +26,18 @@ router = APIRouter(prefix="/v1/kernels", tags=["kernels"], route_class=JsonRoute
     response_model=answers.Kernel,
     responses={202: {"model": answers.Miss, "description": "There is no kernel yet."}},
 )
-async def resolve_kernel(body: WantedKernel, caller: Reader, store: TheStore, room: TheWaitingRoom) -> Response:
+async def resolve_kernel(body: WantedKernel, caller: Reader, request: Request) -> Response:
     """A held kernel, or else the one for these very sizes, or else the narrowest range that covers them.
 
     A miss queues one job, however many ask, and may wait for its first kernel.
     """
+    state = request.app.state  # As dependencies, these would cost a tenth of a hit.
     found: answers.Kernel | answers.Miss | resolving.Pending
-    found = await run_in_threadpool(resolving.find_or_queue, store, body, caller)
+    found = await state.hits.ask(body) or await run_in_threadpool(resolving.find_or_queue, state.store, body, caller)
     if isinstance(found, resolving.Pending):
         if body.wait_seconds:
-            await room.wait(found.job.id, body.wait_seconds)
-        found = await run_in_threadpool(resolving.look_again, store, found)
+            await state.waiting_room.wait(found.job.id, body.wait_seconds)
+        found = await run_in_threadpool(resolving.look_again, state.store, found)
     if isinstance(found, answers.Miss):
         return Response(found.model_dump_json(), 202, {"Location": f"/v1/jobs/{found.job}"}, "application/json")
     return Response(found.model_dump_json(), media_type="application/json")
@@ -71,7 +72,7 @@ def roll_back(body: Rollback, caller: Admin, store: TheStore) -> answers.Winner:
         raise Refusal(
             404, f"the artifact {body.artifact} has never won for this key; its history lists those that have"
         )
-    _log.info("artifact %s is held by %s", winner.artifact, caller.id or "the local user")
+    _log.info("artifact %s is held", winner.artifact, extra={"token": caller.id})
     return views.winner(winner, source)
 
 
@@ -80,7 +81,7 @@ def release_hold(body: KernelKey, caller: Admin, store: TheStore) -> answers.Win
     """Let jobs challenge the held winner, which is served until one beats it. Without a hold, nothing changes."""
     source, key = _stored_key(store, body)
     if released := store.holds.release(key):
-        _log.info("artifact %s is released by %s", released.artifact, caller.id or "the local user")
+        _log.info("artifact %s is released", released.artifact, extra={"token": caller.id})
     winner = released or store.winners.get(key)
     if winner is None:
         raise Refusal(404, "this key has no winner, and so no hold")

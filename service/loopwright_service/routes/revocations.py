@@ -26,7 +26,7 @@ def revoke(body: NewRevocation, caller: Admin, store: TheStore) -> answers.Revoc
         revocation = found
     else:
         raise Refusal(404, f"there is no artifact {body.artifact}; give the SHA-256 that a resolve answered with")
-    _log.warning("%r is revoked by %s", body.artifact or body.compiler_version, caller.id or "the local user")
+    _log.warning("%r is revoked", body.artifact or body.compiler_version, extra={"token": caller.id})
     return views.revocation(revocation)
 
 

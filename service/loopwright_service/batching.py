@@ -1,0 +1,55 @@
+"""Sharing one trip to a thread and to the database among the requests that arrive during the trip before."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Final, Generic, TypeVar
+
+Question = TypeVar("Question")
+Answer = TypeVar("Answer")
+
+_MOST_QUESTIONS: Final = 64
+
+
+@dataclass(slots=True)
+class _Line(Generic[Question, Answer]):
+    task: asyncio.Task[None]
+    waiting: list[tuple[Question, asyncio.Future[Answer]]] = field(default_factory=list)
+
+
+class Batcher(Generic[Question, Answer]):
+    """Nobody waits for a batch to fill, so a lone request loses nothing, and under load each one gets cheaper.
+
+    A batch starts after all its questions have come, so no answer is older than its question.
+    """
+
+    def __init__(self, answer_each: Callable[[Sequence[Question]], Sequence[Answer]]) -> None:
+        self._answer_each = answer_each
+        self._lines: dict[asyncio.AbstractEventLoop, _Line[Question, Answer]] = {}
+
+    async def ask(self, question: Question) -> Answer:
+        loop = asyncio.get_running_loop()
+        if loop not in self._lines:
+            self._lines[loop] = _Line(loop.create_task(self._serve(loop)))
+        answer: asyncio.Future[Answer] = loop.create_future()
+        self._lines[loop].waiting.append((question, answer))
+        return await answer
+
+    async def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
+        waiting = self._lines[loop].waiting
+        try:
+            while batch := waiting[:_MOST_QUESTIONS]:
+                del waiting[: len(batch)]
+                try:
+                    # The loop's own threads, since slow requests may hold all of the server's.
+                    answers = await loop.run_in_executor(None, self._answer_each, [question for question, _ in batch])
+                except Exception as error:
+                    for _, future in batch:
+                        if not future.cancelled():
+                            future.set_exception(error)
+                else:
+                    for (_, future), answer in zip(batch, answers, strict=True):
+                        if not future.cancelled():
+                            future.set_result(answer)
+        finally:
+            del self._lines[loop]
