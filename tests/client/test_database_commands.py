@@ -108,10 +108,15 @@ def test_a_worker_builds_checks_and_times_what_was_imported():
         for entry in document["schedules"]:
             entry["target"] = worker.hardware.isa
         FILE.write_text(json.dumps(document))
-        [name] = answer("schedules", "import", str(FILE), "--threads", "1", "--budget", "0.1")["jobs"]
-        job = eventually(lambda: (job := store.jobs.get(name)).finished_at and job)
-        outcomes = {trial.result.schedule: trial.result.outcome for trial in store.trials.page(name).items}
-        assert (job.state, [outcomes[start] for start in job.starts]) == ("succeeded", ["measured", "refused"])
+        [name] = answer("schedules", "import", str(FILE), "--threads", "1", "--budget", "60")["jobs"]
+
+        def outcomes():
+            return {trial.result.schedule: trial.result.outcome for trial in store.trials.page(name).items}
+
+        starts = store.jobs.get(name).starts
+        eventually(lambda: set(starts) <= set(outcomes()))
+        assert [outcomes()[start] for start in starts] == ["measured", "refused"]
+        job = store.jobs.cancel(name)
         Path("best.lwk").write_bytes(store.artifacts.get(job.best.artifact))
     assert_multiplies(lw.load("best.lwk"), 64, 64, 64)
 

@@ -39,15 +39,14 @@ def test_the_models_match_the_migrations(store):
         return not (name or "").startswith("procrastinate_")
 
     with engine_of(store.url).connect() as connection:
-        options = {"compare_type": True, "compare_server_default": default_differs, "include_name": is_ours}
+        options = {"compare_type": True, "include_name": is_ours}
         assert compare_metadata(MigrationContext.configure(connection, opts=options), Base.metadata) == []
-
-
-def default_differs(context, found, declared, *_):
-    """Alembic can compare neither JSON nor an empty text. None leaves the comparison to it."""
-    if found.server_default and isinstance(default := getattr(declared.server_default, "arg", None), str):
-        return found.server_default.arg.text.partition("::")[0] != f"'{default}'"
-    return None
+        # Alembic can compare neither JSON nor an empty text as a default.
+        compiler = connection.dialect.ddl_compiler(connection.dialect, None)
+        for table in Base.metadata.sorted_tables:
+            found = {column["name"]: column["default"] or "" for column in inspect(connection).get_columns(table.name)}
+            for column in set(table.columns) - {table.autoincrement_column}:
+                assert found[column.name].partition("::")[0] == (compiler.get_column_default_string(column) or "")
 
 
 def test_the_conditions_and_orders_of_postgresql_indexes_match_the_models(postgres_url, empty_postgres_url):
