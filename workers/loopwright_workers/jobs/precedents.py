@@ -6,6 +6,7 @@ from typing import Final
 
 from loopwright_compiler import COMPILER_VERSION
 from loopwright_store import Job, Key, Precedent, Store, Trial
+from loopwright_store.key import bounds
 from loopwright_tuner.experience import Experience, Observation
 from loopwright_tuner.space import Values
 
@@ -33,15 +34,11 @@ def recall(store: Store, job: Job) -> Experience:
 
 
 def _distance(other: Key, key: Key) -> float:
-    """In doublings of the sizes and the threads. Another chip, or other constants, count as one."""
+    """In doublings of the largest sizes and the threads. Another chip, or other constants, count as one."""
     pairs = [(other.threads or 1, key.threads or 1)]
-    pairs += [(_typical(other.sizes[name]), _typical(size)) for name, size in key.sizes.items()]
+    pairs += [(bounds(other.sizes[name])[1], bounds(size)[1]) for name, size in key.sizes.items()]
     doublings = sum(abs(log2(max(theirs, 1) / max(ours, 1))) for theirs, ours in pairs)
     return doublings + (other.chip != key.chip) + (other.constant != key.constant)
-
-
-def _typical(size: int | tuple[int, int]) -> int:
-    return size if isinstance(size, int) else sum(size) // 2
 
 
 def _observations(trials: Iterable[Trial]) -> list[Observation]:

@@ -152,5 +152,5 @@ def _task(job: Job, target: AnyTarget) -> Task:
 
 def _earlier_failures(job: Job) -> str:
     """The loop counts only those of this attempt."""
-    counts = ", ".join(f"{count} {cause.replace('_', ' ')}" for cause, count in job.failures.items())
+    counts = ", ".join(f"{count} {cause.replace('_', ' ')}" for cause, count in sorted(job.failures.items()))
     return f"; in earlier attempts, {counts}" if counts else ""
