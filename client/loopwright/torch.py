@@ -8,7 +8,6 @@ model = torch.compile(lambda x: dense(x) + x, fullgraph=True)
 
 import hashlib
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Final
@@ -19,6 +18,7 @@ from numpy import ndarray
 from loopwright._torch_shapes import result_shapes
 from loopwright_runtime import signature
 from loopwright_runtime.kernel import Kernel, caller_of
+from loopwright_runtime.names import in_ascii
 from loopwright_runtime.tensors import Tensors
 
 __all__ = ["op"]
@@ -55,7 +55,7 @@ class _Adapter:
         self._required = [name for name in signature.required(manifest) if name not in caller.bound]
         self._by_position = [name for name in manifest.parameters if name not in caller.bound]
         self._by_name_only = [name for name in self._required if name not in self._by_position]
-        self._names = {_in_ascii(name): name for name in (*self._by_position, *self._by_name_only)}
+        self._names = {in_ascii(name): name for name in (*self._by_position, *self._by_name_only)}
 
     def schema(self) -> str:
         manifest = self._manifest
@@ -64,7 +64,7 @@ class _Adapter:
             types[scalar.name] = "float" if scalar.dtype.is_float else "SymInt" if scalar.dtype.is_integer else "bool"
 
         def declaration(name: str) -> str:
-            return f"{types.get(name, 'SymInt')}{'?' * (name not in self._required)} {_in_ascii(name)}"
+            return f"{types.get(name, 'SymInt')}{'?' * (name not in self._required)} {in_ascii(name)}"
 
         # None stands for the kernel's own default. As in Python, only the last parameters can have one.
         needed = max((place + 1 for place, name in enumerate(self._by_position) if name in self._required), default=0)
@@ -80,7 +80,7 @@ class _Adapter:
         manifest = self._manifest
         traced = schema, manifest.operator_id, manifest.results, manifest.fixed_sizes, self._home
         digest = hashlib.sha256(repr((traced, self._bound_shapes, self._bound_sizes)).encode()).hexdigest()
-        stem = f"{_in_ascii(manifest.name).strip('_')}_{digest[:12]}"
+        stem = f"{in_ascii(manifest.name).strip('_')}_{digest[:12]}"
         return f"{_NAMESPACE}::op_{stem}_{next(_numbers[stem])}"
 
     def call(self, /, *positional: Any, **named: Any) -> Any:
@@ -110,8 +110,3 @@ class _Adapter:
         values = dict(zip(self._by_position, positional, strict=False))
         values |= {self._names[name]: value for name, value in named.items()}
         return {name: value for name, value in values.items() if value is not None}
-
-
-def _in_ascii(name: str) -> str:
-    """A schema takes no other letters."""
-    return re.sub(r"[^0-9A-Z_a-z]", lambda match: f"u{ord(match[0]):04x}", name)

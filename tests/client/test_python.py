@@ -1,15 +1,11 @@
 import os
-import shutil
-import subprocess
 import zipfile
 from importlib.metadata import version
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright_runtime.artifact import Artifact
 from tests.client.support import MATMUL, ROOT, assert_multiplies, code_blocks, matrices, run_script
 
 SIZES = {"M": 5, "K": 7, "N": 3}
@@ -144,23 +140,6 @@ def test_names_are_read_as_pythons_syntax_reads_them(from_file):
     assert kernel(**values).tolist() == kernel.bind(**values)().tolist() == [2, 4, 6]
     with pytest.raises(TypeError, match="twice"):
         kernel(**values, μ=values[micro])
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-@pytest.mark.parametrize("threaded", [False, True])
-def test_the_manuals_c_program_links_and_runs(threaded):
-    lw.build(MATMUL, "C.parallel(i)" if threaded else None, {"M": 2, "K": 3, "N": 2}, constant="B", threads=2).save(
-        "k.lwk"
-    )
-    with zipfile.ZipFile("k.lwk") as archive:
-        archive.extractall()
-    program, pool = code_blocks("docs/artifacts.md", "c")
-    if threaded:
-        program = program.replace("int main", f"{pool}\nint main").replace("NULL", "&pool")
-    Path("main.c").write_text(program)
-    names = f"-DKERNEL(name)={Artifact.load('k.lwk').manifest.symbol}_##name"
-    subprocess.run(["cc", names, "main.c", "kernel.o", "-o", "main"], check=True)
-    assert subprocess.run(["./main"], capture_output=True, text=True, check=True).stdout == "4 5 10 11\n"
 
 
 def test_the_wheel_holds_every_package_and_its_data(tmp_path):

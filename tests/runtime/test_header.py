@@ -36,3 +36,22 @@ def test_two_headers_compile_together_whatever_their_text(compiler, standard, tm
     flags = [f"-std={standard}", "-Wall", "-Wextra", "-pedantic", "-Werror", "-fsyntax-only"]
     compiled = subprocess.run([compiler, *flags, "main.c"], cwd=tmp_path, capture_output=True, text=True)
     assert (compiled.returncode, compiled.stderr) == (0, "")
+
+
+def test_the_header_states_ranges_and_fixed_numerics():
+    header = c_header(replace(scale_artifact().manifest, size_ranges={"M": (1, 512)}, numerics="fixed"))
+    assert "Range:     M from 1 to 512" in header
+    assert "Numerics:  fixed" in header
+    assert "Numerics" not in scale_artifact().header
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs cc")
+def test_a_status_is_explained_in_its_very_words(tmp_path):
+    text = f'{AWKWARD} "%s" \x011'
+    (tmp_path / "main.c").write_text(
+        c_header(replace(scale_artifact().manifest, faults=(Fault("sizes", text, 1, 2),)))
+        + "#include <stdio.h>\nint main(void) { for (int n = 0; n < 3; n++) puts(lw_scale_explain(n)); }\n"
+    )
+    subprocess.run(["cc", "-std=c99", "-Wall", "-Werror", "main.c"], cwd=tmp_path, check=True)
+    printed = subprocess.run([tmp_path / "a.out"], capture_output=True, check=True).stdout.decode()
+    assert printed == f"success\n{text} (operator.op, line 1, column 2)\nunknown status\n"

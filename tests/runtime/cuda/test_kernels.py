@@ -1,7 +1,6 @@
 """GPU kernels on NumPy's arrays, their artifacts, and the driver's failures."""
 
 import gc
-import io
 import os
 import pickle
 import platform
@@ -16,7 +15,7 @@ import loopwright as lw
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.cuda.program import GpuProgram
 from loopwright_runtime.host import resolve_target
-from tests.client.support import MATMUL, code_blocks
+from tests.client.support import LOOPWRIGHT, MATMUL, code_blocks
 from tests.gpu import mock
 from tests.runtime.cuda.support import (
     assert_same,
@@ -173,14 +172,16 @@ def test_the_manuals_example_runs():
     exec(code_blocks("docs/gpu.md", "python")[0], {})
 
 
-def test_the_manuals_c_program_runs(tmp_path, pytestconfig):
-    artifact = lw.build(MATMUL, sizes={"M": 2, "K": 3, "N": 2}, target="cuda", constant=["B"])._artifact
-    zipfile.ZipFile(io.BytesIO(artifact.to_bytes())).extractall(tmp_path)
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_the_manuals_c_program_runs(is_shared, tmp_path, pytestconfig):
+    lw.build(MATMUL, sizes={"M": 2, "K": 3, "N": 2}, target="cuda", constant=["B"]).save(tmp_path / "matmul.lwk")
+    subprocess.run([*LOOPWRIGHT, "export", "matmul.lwk", *["--shared"] * is_shared], cwd=tmp_path, check=True)
+    code = ["libmatmul.so", "-Wl,-rpath,$ORIGIN"] if is_shared else ["matmul.o"]
     (tmp_path / "main.c").write_text(code_blocks("docs/gpu.md", "c")[0])
     (tmp_path / "cuda.h").write_text(CUDA_HEADER)
-    flags = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-I.", f"-DKERNEL(name)={artifact.manifest.symbol}_##name"]
+    flags = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-I."]
     folder = [] if pytestconfig.getoption("real_gpu") else [f"-L{mock.library_folder()}"]
-    subprocess.run(["cc", *flags, "main.c", "kernel.o", *folder, "-l:libcuda.so.1"], cwd=tmp_path, check=True)
+    subprocess.run(["cc", *flags, "main.c", *code, *folder, "-l:libcuda.so.1"], cwd=tmp_path, check=True)
     assert subprocess.run([tmp_path / "a.out"], capture_output=True, text=True, check=True).stdout == "4 5 10 11\n"
 
 
