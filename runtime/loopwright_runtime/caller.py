@@ -16,6 +16,7 @@ from loopwright_runtime.errors import OperatorError
 from loopwright_runtime.header import declaration
 from loopwright_runtime.manifest import Tensor
 from loopwright_runtime.memory import Array, new_block, size_class
+from loopwright_runtime.names import as_identifier
 from loopwright_runtime.repertoire import Code, Repertoire, Sizes, covers
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -90,6 +91,19 @@ class Caller(ABC):
                 plan.calls -= calls
                 counts[plan.sizes] += calls
         return counts
+
+    def code_for(self, sizes: Mapping[str, object]) -> Code:
+        """Sizes that are fixed, or that bound values settle, may be left out."""
+        manifest, (shapes, given) = self.manifest, self.bound_shapes_and_sizes()
+        names = signature.size_names(manifest)
+        for name, value in sizes.items():
+            if (name := as_identifier(name)) not in names:
+                raise TypeError(f"{manifest.name} has no size {name!r}; it has {', '.join(names) or 'none'}")
+            given[name] = arguments.as_size(name, value)
+        known = arguments.settle_sizes(manifest, shapes, given) | manifest.fixed_sizes
+        if missing := [name for name in names if name not in known]:
+            raise TypeError(f"the artifact depends on {', '.join(missing)} too; give each by name")
+        return self.repertoire.code_for(known)
 
     def result_shapes(self, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
         """`sizes` has them all."""

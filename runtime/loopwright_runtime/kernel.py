@@ -74,6 +74,10 @@ class Kernel:
         """With "fixed", every kernel of the operator gives the same bits."""
         return self._artifact.manifest.numerics
 
+    def artifact_for(self, /, **sizes: int) -> str:
+        """The SHA-256 of the artifact that a call at these sizes runs. A client's kernel has others for hot shapes."""
+        return self._caller.code_for(sizes).artifact.sha256
+
     def bind(self, /, **values: Any) -> "Kernel":
         """A kernel that takes only the remaining arguments.
 
