@@ -8,6 +8,7 @@ target is missed.
 
 import argparse
 import asyncio
+import gc
 import json
 import os
 import random
@@ -121,6 +122,7 @@ def measure_resolves(api: Api, filled: Filled, rate: int, seconds: float) -> boo
     count, warming = round(rate * seconds), rate // 2
     bodies = random.Random(1).sample(filled.served, min(len(filled.served), warming + 2 * count))
     requests = [api.resolve_request(bodies[number % len(bodies)]) for number in range(warming + count + count // 4)]
+    gc.freeze()  # A collection here would count as the API's latency.
     asyncio.run(steady_load(api.port, requests[:warming], rate / 2))
     cpu_before = api.cpu_seconds
     latencies, elapsed = asyncio.run(steady_load(api.port, requests[warming:][:count], rate))

@@ -46,6 +46,6 @@ def create_app(
     app.add_middleware(Guard, keyring=Keyring(store, required=require_tokens), hosts=tuple(hosts))
     app.add_middleware(Meter, metrics=app.state.metrics)
     problems.install(app)
-    for routes in (operators, jobs, kernels, revocations, artifacts, workers, health):
+    for routes in (kernels, operators, jobs, revocations, artifacts, workers, health):  # The busiest is tried first.
         app.include_router(routes.router)
     return app

@@ -16,6 +16,7 @@ from loopwright_store.models.access import SignatureRow
 from loopwright_store.models.base import moment
 from loopwright_store.models.jobs import JobRow, TrialRow
 from loopwright_store.models.kernels import ArtifactRow, KeyRow, WinnerRow
+from loopwright_store.paging import Filter, newest_first
 from loopwright_store.records import Challenger, Lease, Page, Precedent, Winner
 from loopwright_store.succession import IS_PRESENT, IS_REVOKED
 
@@ -72,12 +73,7 @@ class Winners:
         self, *, operator: str | None = None, held: bool | None = None, cursor: int | None = None, limit: int = 100
     ) -> Page[Winner]:
         """The present winners of all keys, latest first."""
-        query = _PRESENT
-        if operator is not None:
-            query = query.where(WinnerRow.operator_id == operator)
-        if held is not None:
-            query = query.where(WinnerRow.held == held)
-        return self._page(query, cursor, limit)
+        return self._page(_PRESENT, cursor, limit, (WinnerRow.operator_id, operator), (WinnerRow.held, held))
 
     def precedents(self, key: Key, *, same_operator: bool, limit: int) -> tuple[Precedent, ...]:
         """The latest present winners on the key's instruction set: of its operator, or else of all the others."""
@@ -138,11 +134,11 @@ class Winners:
             job = leases.renew(session, lease)
             revocations.revoke(session, f"it failed a check in job {job.id}", artifact=winner.artifact, fall_back=False)
 
-    def _page(self, query: Select[*tuple[Any, ...]], cursor: int | None, limit: int) -> Page[Winner]:
+    def _page(self, query: Select[*tuple[Any, ...]], cursor: int | None, limit: int, *filters: Filter) -> Page[Winner]:
         if cursor is not None:
             query = query.where(WinnerRow.id < cursor)
         with self._database.read() as session:
-            rows = session.execute(query.order_by(WinnerRow.id.desc()).limit(limit + 1)).all()
+            rows = session.execute(newest_first(query, WinnerRow.id, filters).limit(limit + 1)).all()
             return Page(tuple(map(_record, rows[:limit])), rows[limit - 1].id if len(rows) > limit else None)
 
 

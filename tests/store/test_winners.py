@@ -1,15 +1,9 @@
 import hashlib
 from dataclasses import replace
 
-from loopwright_store import Best, Store
+from loopwright_store import Best, Page, Store
 from tests.store.support import GRAVITON, HASWELL, KEY, ZEN, challenger, start
-
-
-def win(store, name, hardware=ZEN, **options):
-    lease = start(store, hardware, **options)
-    winner = store.winners.promote(lease, challenger(name), replaces=store.winners.get(lease.job.key))
-    store.queue.finish(lease)
-    return winner
+from tests.store.wins import win
 
 
 def test_a_winner_and_its_artifact_outlive_the_process(store, database_url):
@@ -104,3 +98,33 @@ def test_an_open_key_matches_all_that_it_could_become(store):
     assert store.winners.matching(replace(KEY, isa="cpu")) == (x86,)
     assert store.winners.matching(replace(KEY, threads=None)) == (x86,)
     assert store.winners.matching(replace(KEY, isa="cuda", threads=None)) == ()
+
+
+def test_the_digest_of_an_exact_key_never_changes():
+    expected = hashlib.sha256(b'["op-1",{"M":1},[],"default"]').hexdigest()
+    assert KEY.problem == KEY.outline(()) == replace(KEY, sizes={"M": (1, 1)}).problem == expected
+
+
+def test_a_held_kernel_covers_best_then_exact_sizes_then_the_narrowest_range(store):
+    def covering(*sizes):
+        found = store.winners.covering_each([replace(KEY, sizes={"M": size}) for size in sizes])
+        return [[winner.key.sizes["M"] for winner in each] for each in found]
+
+    narrow, wide, high = (4, 16), (1, 512), (16, 64)
+    winners = {size: win(store, str(size), size=size) for size in (narrow, 8, wide, high)}
+    assert covering(8, 16, 512, 513, 0) == [[8, narrow, wide], [narrow, high, wide], [wide], [], []]
+    assert covering(narrow, (8, 9), (8, 17), (1, 513)) == [[narrow, wide], [narrow, wide], [wide], []]
+    assert store.winners.get(replace(KEY, sizes={"M": 9})) is None
+    store.holds.roll_back(winners[wide].key, winners[wide].artifact)
+    assert covering(8) == [[wide, 8, narrow]]
+
+
+def test_the_present_winners_are_paged_and_filtered(store):
+    win(store, "old")
+    first, second, third = (win(store, str(size), size=size) for size in (1, 2, 3))
+    held = store.holds.roll_back(second.key, second.artifact)
+    page = store.winners.page(limit=2)
+    assert (page.items, store.winners.page(cursor=page.next)) == ((third, held), Page((first,), None))
+    assert store.winners.page(operator=KEY.operator, held=True).items == (held,)
+    assert store.winners.page(held=False).items == (third, first)
+    assert store.winners.page(operator="other").items == ()
