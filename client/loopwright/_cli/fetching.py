@@ -7,7 +7,9 @@ from loopwright._cli import files
 from loopwright._cli.failures import UsageError
 from loopwright._cli.remote import blaming_flags, connected, report
 from loopwright._client.cache import file_in
+from loopwright._client.connection import RequestError
 from loopwright._client.lock import Entry, Lock
+from loopwright._client.process import warn
 from loopwright._client.settings import open_supply
 from loopwright._client.supply import DamagedCopyError, Supply
 from loopwright_runtime.artifact import Artifact
@@ -56,12 +58,12 @@ def _fetch_pinned(lock: Lock, out: Path | None, url: str | None, public_key: str
     for entry in lock.entries:
         path = file_in(folder, entry.pin.artifact)
         try:
-            data = _artifact(supply, entry, folder, lock.path.parent).to_bytes()
+            artifact = _artifact(supply, entry, folder, lock.path.parent)
         except ArtifactError as error:
             faults.append(f"{entry.name} ({entry.key}): {error}")
             continue
-        if not (path.is_file() and path.read_bytes() == data):
-            Artifact.from_bytes(data).save(path)
+        if not (path.is_file() and path.read_bytes() == artifact.to_bytes()):
+            artifact.save(path)
         fetched.append({**entry.to_json(), "path": str(path)})
     if faults:
         raise ArtifactError("\n".join([f"cannot fetch {len(faults)} of {len(lock.entries)} kernels", *faults]))
@@ -69,7 +71,13 @@ def _fetch_pinned(lock: Lock, out: Path | None, url: str | None, public_key: str
 
 
 def _artifact(supply: Supply, entry: Entry, *folders: Path) -> Artifact:
+    """A copy on the disk will do, unless the service is there to say that it was revoked."""
     with suppress(DamagedCopyError):
         if artifact := supply.stored(entry.pin, entry.key, *folders):
-            return artifact
+            try:
+                if not supply.is_revoked(artifact.sha256):
+                    return artifact
+            except RequestError as error:
+                warn(f"cannot check for revocations: {error}")
+                return artifact
     return supply.download(entry.pin, entry.key)

@@ -45,8 +45,8 @@ class Cache:
         if self.note(subject) != note:
             self._write(self._note_path(subject), json.dumps(note).encode())
 
-    def keep(self, artifact: Artifact, *, pinned: bool = False) -> None:
-        self._write(file_in(self.pinned if pinned else self.artifacts, artifact.sha256), artifact.to_bytes())
+    def keep(self, artifact: Artifact) -> None:
+        self._write(file_in(self.artifacts, artifact.sha256), artifact.to_bytes())
         self._trim()
 
     def mark_used(self, path: Path) -> None:

@@ -32,6 +32,7 @@ class Pinned:
             main = self._supply.built_before(request) or self._supply.build(request)
             hardware = entries[0].key if entries else request.key
         else:
+            request.problem()  # A mistake in the request is the likelier cause.
             raise self._absence(request)
         kernel = load(main, request.key.spans)
         parts = [

@@ -24,6 +24,7 @@ from loopwright_runtime.sizes import GivenSize, read_size, size_to_json
 
 if TYPE_CHECKING:
     from loopwright_compiler import Problem
+    from loopwright_compiler.language.tree import Operator
 
 Sizes: TypeAlias = Mapping[str, GivenSize] | None
 Bounds: TypeAlias = Mapping[str, tuple[float, float]] | None
@@ -81,23 +82,34 @@ class Request:
 
     @classmethod
     def read(cls, fields: Body, target: AnyTarget, memory: Cache | None) -> Self:
-        """Only the compiler knows an operator's id and its sizes' defaults, so what it says is kept in `memory`."""
-        hardware, subject = {"target": target.isa.name, "threads": target.threads}, ("problem", fields)
-        with suppress(ValueError):
-            match memory and memory.note(subject):
-                case {"name": str(name), "symbolic": [*symbolic], **known}:
-                    return cls(name, Key.from_json(fields | hardware | known), tuple(symbolic), target, fields)
-        operator = problem_of(fields).operator
+        """Only the parser knows an operator's id and its sizes' defaults, so what it says is kept in `memory`."""
+        subject = "problem", fields
+        if memory and (facts := memory.note(subject)):
+            with suppress(KeyError, TypeError, ValueError):
+                return cls._from_facts(facts, fields, target)
+        operator = _operator_of(fields)
         defaults = {parameter.size.name: parameter.default for parameter in operator.sizes}
+        if fields["sizes"].keys() - defaults.keys():
+            _problem_of(fields)  # It words the error.
         sizes = {name: default for name, default in defaults.items() if default is not None} | fields["sizes"]
-        known, symbolic = {"operator": operator.id, "sizes": sizes}, [name for name in defaults if name not in sizes]
+        symbolic = [name for name in defaults if name not in sizes]
+        facts = {"name": operator.name, "operator": operator.id, "sizes": sizes, "symbolic": symbolic}
         if memory:
-            memory.keep_note(subject, {"name": operator.name, "symbolic": symbolic, **known})
-        return cls(operator.name, Key.from_json(fields | hardware | known), tuple(symbolic), target, fields)
+            memory.keep_note(subject, facts)
+        return cls._from_facts(facts, fields, target)
+
+    @classmethod
+    def _from_facts(cls, facts: Body, fields: Body, target: AnyTarget) -> Self:
+        key = Key.from_json({**fields, **facts, "target": target.isa.name, "threads": target.threads})
+        return cls(facts["name"], key, tuple(facts["symbolic"]), target, fields)
 
     @property
     def has_one_shape(self) -> bool:
         return not self.symbolic and self.key.shapes == 1
+
+    def problem(self) -> "Problem":
+        """Raises `OperatorError` for sizes that the operator forbids. That is slow, and needless if a kernel exists."""
+        return _problem_of(self.fields)
 
     def at(self, shape: Mapping[str, int]) -> Self:
         """The same for one value of every size."""
@@ -111,13 +123,18 @@ class Request:
         return f"{self.name} ({self.key})"
 
 
-def problem_of(fields: Body) -> "Problem":
+def _operator_of(fields: Body) -> "Operator":
     with importing():
-        from loopwright_compiler import specialize
         from loopwright_compiler.language import parse_operator
 
-    sizes = {name: read_size(value) for name, value in fields["sizes"].items()}
-    return specialize(parse_operator(fields["source"]), sizes, fields["constant"], fields["numerics"])
+    return parse_operator(fields["source"])
+
+
+def _problem_of(fields: Body) -> "Problem":
+    with importing():
+        from loopwright_compiler import specialize
+
+    return specialize(_operator_of(fields), fields["sizes"], fields["constant"], fields["numerics"])
 
 
 def _npz(inputs: Mapping[str, Any] | str | os.PathLike[str]) -> bytes:

@@ -91,11 +91,13 @@ class Subscription:
         feed.recall()
         if feed.artifact:
             return feed.artifact
+        built = supply.built_before(self.request) if self._local_builds else None
+        if built is None:
+            self.request.problem()  # A mistake is the caller's to hear of, whatever the service does.
         if not self._local_builds:
             feed.wait(supply.connection.timeout if wait_seconds is None else wait_seconds)
             assert feed.artifact
             return feed.artifact
-        built = supply.built_before(self.request)
         if wait_seconds:
             with feed.warning_of_errors():
                 feed.wait(wait_seconds)

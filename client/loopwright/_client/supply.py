@@ -13,7 +13,7 @@ from loopwright._client.cache import Cache, file_in
 from loopwright._client.connection import Connection, RequestError
 from loopwright._client.key import Key
 from loopwright._client.process import importing, in_native_code
-from loopwright._client.request import Request, problem_of
+from loopwright._client.request import Request
 from loopwright_runtime import signing
 from loopwright_runtime.artifact import MAX_BYTES, Artifact
 from loopwright_runtime.errors import ArtifactError
@@ -96,10 +96,16 @@ class Supply:
 
     def get(self, pin: Pin, key: Key | None, *folders: Path, retry: bool = True) -> Artifact:
         """From the disk, or else from the service."""
-        with suppress(DamagedCopyError):
+        damage = None
+        try:
             if artifact := self.stored(pin, key, *folders):
                 return artifact
-        artifact = self.download(pin, key, retry=retry)
+        except DamagedCopyError as error:
+            damage = error
+        try:
+            artifact = self.download(pin, key, retry=retry)
+        except RequestError as error:
+            raise damage or error from None
         self.cache.keep(artifact)
         return artifact
 
@@ -123,7 +129,7 @@ class Supply:
             from loopwright_compiler import compile_kernel
             from loopwright_tuner import default_schedule
 
-        problem = problem_of(request.fields)
+        problem = request.problem()
         schedule = "" if plain_loops else default_schedule(problem, request.target)
         with in_native_code():
             artifact = compile_kernel(problem, schedule, request.target)

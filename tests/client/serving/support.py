@@ -117,7 +117,7 @@ def dead_end(*, hangs=False):
 
 @dataclass
 class Gate:
-    """Each of `faults` in turn takes a request and the means to pass it on, and gives the response; or None, to hang up."""
+    """Each fault in turn takes a request and the means to pass it on. It gives the response, or None to hang up."""
 
     url: str = ""
     faults: list = field(default_factory=list)
