@@ -63,7 +63,7 @@ def test_defaults_survive_as_strict_json(dtype, default):
 
 
 def test_unknown_fields_are_ignored_and_kept():
-    data = with_fields(numerics="fixed")
+    data = with_fields(added_later="fixed")
     artifact = Artifact.from_bytes(data)
     assert artifact.manifest == scale_artifact().manifest
     assert artifact.to_bytes() == data
