@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
+from functools import cache
 from typing import Final
 
 from loopwright_compiler.codegen.statements import aligned_bytes
@@ -15,6 +16,7 @@ from loopwright_compiler.problem import Problem
 from loopwright_compiler.schedule.state import Schedule
 from loopwright_compiler.schedule.variants import Box
 from loopwright_compiler.variants import condition_of, lower_variants
+from loopwright_runtime.dtypes import DType
 
 _FIRST_NAMELESS_ID: Final = 1 << 50
 
@@ -124,13 +126,19 @@ def _parts(body: Stmt, prepared: frozenset[Buffer]) -> Iterator[Stmt]:
             start = stop
 
 
+@cache
+def _numbered(number: int, dtype: DType) -> Buffer:
+    """A buffer equals only itself."""
+    return Buffer(_FIRST_NAMELESS_ID + number, "", dtype)
+
+
 class _Nameless:
     """Numbers a statement's loops, and its `buffers` other than inputs, in the order in which they appear."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._inputs = {tensor.buffer for tensor in pipeline.inputs}
+        self._inputs = {tensor.buffer: -1 - place for place, tensor in enumerate(pipeline.inputs)}
         self._loops: dict[Expr, Var] = {}
-        self.buffers: dict[Buffer, Buffer] = {}
+        self.buffers: dict[Buffer, int] = {}
 
     def of(self, value: object) -> Hashable:
         match value:
@@ -151,9 +159,7 @@ class _Nameless:
         return value
 
     def _buffer(self, buffer: Buffer) -> Buffer:
-        if buffer in self._inputs:
-            return buffer
-        return self.buffers.setdefault(buffer, Buffer(_FIRST_NAMELESS_ID + len(self.buffers), "", buffer.dtype))
+        return _numbered(self._inputs.get(buffer) or self.buffers.setdefault(buffer, len(self.buffers)), buffer.dtype)
 
     def _renamed(self, node: Expr) -> Expr:
         return Load(self._buffer(node.buffer), node.children) if isinstance(node, Load) else self._loops.get(node, node)

@@ -10,9 +10,10 @@ from typing import Final
 from loopwright_compiler.depth import deep_recursion
 from loopwright_compiler.ir.expr import FALSE, Const, Expr, Op, Var
 from loopwright_compiler.ir.walk import nodes, substitute, substituter
+from loopwright_compiler.language import effort
 from loopwright_compiler.language.tree import INDEX, Operator
 from loopwright_compiler.pipeline.assemble import assemble
-from loopwright_compiler.pipeline.stage import Pipeline, Stage, Tensor
+from loopwright_compiler.pipeline.stage import Pipeline, Requirement, Stage, Tensor
 from loopwright_compiler.schedule.variants import Box
 from loopwright_runtime.dtypes import BOOL
 from loopwright_runtime.errors import OperatorError
@@ -21,7 +22,8 @@ from loopwright_runtime.sizes import GivenSize, Size, SizeRange, ends, read_size
 
 MOST_RANGES: Final = 4
 
-_MOST_NEIGHBOURS: Final = 2500
+_FEW_NEIGHBOURS: Final = 40
+_MOST_NEIGHBOURS: Final = 1100
 """How many sizes near a given one are tried, in search of one that the operator accepts."""
 
 
@@ -63,32 +65,42 @@ class Problem:
         if not self.ranges:
             return self
         self.require_all_sizes()
-        # A larger size may well mean less work, as a stride does.
-        corners = itertools.product(*[(span.max, span.min) for span in self.ranges.values()])
-        top, *others = [dict(zip(self.ranges, corner, strict=True)) for corner in corners]
-        points = [self.accepted_near(top) or top, *filter(None, map(self.accepted_near, others))]
-        problems = [self.at(point) for point in points]
-        return max(problems, key=lambda problem: problem.operations + problem.bytes_moved)
+        top = {name: span.max for name, span in self.ranges.items()}
+        best = self.at(self.accepted_near(top) or top)
+        for name, span in self.ranges.items():  # A larger size may well mean less work, as a stride does.
+            if point := self.accepted_near({**best.sizes, name: span.min}, tries=_FEW_NEIGHBOURS):
+                best = max(best, self.at(point), key=lambda problem: problem.operations + problem.bytes_moved)
+        return best
 
-    @deep_recursion()
     def accepts(self, point: Mapping[str, int]) -> bool:
         """Whether a call may have these values of the ranged sizes, as far as they decide it."""
-        pipeline = self.pipeline
-        there = substituter({size: Const(point[size.label]) for size in pipeline.typical})
-        return all(
-            there(need.condition) is not FALSE or (need.buffer is not None and there(pipeline.has_work) is FALSE)
-            for need in pipeline.requirements
-        )
+        return self._meets(self.pipeline.requirements, point)
 
-    def accepted_near(self, point: Mapping[str, int], box: Box | None = None) -> dict[str, int] | None:
+    def accepted_near(
+        self, point: Mapping[str, int], box: Box | None = None, tries: int = _MOST_NEIGHBOURS
+    ) -> dict[str, int] | None:
         """This point if it is accepted, or else a near one that is, within the ranges or a part of them."""
-        facts, limits = self.pipeline.facts, dict[str, tuple[int, int]]()
+        facts, needs, limits = self.pipeline.facts, self.pipeline.requirements, dict[str, tuple[int, int]]()
         for size in self.pipeline.typical:
             low, high = box[size.label] if box else ends(self.ranges[size.label])
             # Facts count on there being work, which a size of 0 has not.
             limits[size.label] = low and int(max(low, facts.lower(size))), int(min(high, facts.upper(size)))
-        nearby = itertools.islice(_outward(point, limits), _MOST_NEIGHBOURS)
-        return next((other for other in nearby if self.accepts(other)), None)
+        found = next(_outward(point, limits), None)
+        for count, need in enumerate(needs, 1):  # Each moves only the sizes that it is about.
+            if found and not self._meets([need], found):
+                fixed = {size.label for size in self.pipeline.typical if size not in need.condition.variables}
+                nearby = _outward(found, {**limits, **{name: (found[name], found[name]) for name in fixed}})
+                found = next((p for p in itertools.islice(nearby, tries) if self._meets(needs[:count], p)), None)
+        return found
+
+    @deep_recursion()
+    def _meets(self, needs: Iterable[Requirement], point: Mapping[str, int]) -> bool:
+        pipeline = self.pipeline
+        there = substituter({size: Const(point[size.label]) for size in pipeline.typical})
+        return all(
+            there(need.condition) is not FALSE or (need.buffer is not None and there(pipeline.has_work) is FALSE)
+            for need in needs
+        )
 
     def _shape(self, tensor: Tensor) -> tuple[int, ...]:
         self.require_all_sizes()
@@ -116,6 +128,7 @@ class Problem:
 
 
 @deep_recursion()
+@effort.limited(effort.LOCAL_SECONDS)
 def specialize(
     operator: Operator, sizes: Mapping[str, GivenSize], constant: Iterable[str] = (), numerics: str = DEFAULT_NUMERICS
 ) -> Problem:
@@ -157,7 +170,7 @@ def _outward(point: Mapping[str, int], limits: Box) -> Iterator[dict[str, int]]:
     if any(low > high for low, high in limits.values()):
         return
     sides: list[list[int]] = [[] for _ in limits]
-    for distance in range(max(high - low for low, high in limits.values()) + 1):
+    for distance in range(max([high - low for low, high in limits.values()], default=0) + 1):
         for place, (name, (low, high)) in enumerate(limits.items()):
             centre = min(max(point[name], low), high)
             new = [value for value in dict.fromkeys((centre - distance, centre + distance)) if low <= value <= high]

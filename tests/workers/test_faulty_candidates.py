@@ -95,7 +95,8 @@ def test_a_stored_winner_that_is_wrong_is_withdrawn(site):
     earlier = site.plant("wrong_everywhere")
     served = []
     result = site.tune("illegal", "slow", on_progress=lambda _: served.append(site.store.winners.get(site.key())))
-    assert site.trials(result.job)["wrong_everywhere"].outcome == "wrong"
+    first = site.store.trials.page(result.job).items[0].result
+    assert (rigged.name_of(first.schedule), first.outcome) == ("wrong_everywhere", "wrong")
     assert None in served
     assert site.store.winners.get(site.key()).artifact == result.artifact.sha256
     assert site.store.jobs.get(earlier.job).best is None

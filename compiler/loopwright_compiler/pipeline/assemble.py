@@ -149,6 +149,7 @@ class _Checks:
             values = [f"{size.label} = ${n}" for n, size in enumerate(shown)]
             values += [f"{name} = {size}" for name, size in translator.sizes.items() if isinstance(size, Const)]
             message = f"the assertion {_literal(assertion.text)} fails for {', '.join(values) or 'any sizes'}"
+            message += f": {_literal(assertion.message)}" if assertion.message else ""
             self._exact(Magnitudes(), [condition], "an assertion", assertion.position)
             self._require(condition, message, assertion.position, *shown)
         tensors = zip((*operator.inputs, *operator.results), (*translator.inputs, *translator.results), strict=True)

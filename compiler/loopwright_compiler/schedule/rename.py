@@ -19,6 +19,7 @@ from loopwright_runtime.errors import ScheduleError
 
 # The names of sizes are part of an operator's identity, so conditions stay as they are.
 _HEAD: Final = re.compile(r"(?:el)?if [\w <=>]+:|else:")
+_NUMBER: Final = re.compile(r"(?<=[( =])[1-9][0-9]{0,8}(?=[,)])")
 _INDENT: Final = "    "
 
 
@@ -119,14 +120,18 @@ def _read_line(line: str) -> _Step | str | None:
     if line in ("", f"{_INDENT}pass") or _HEAD.fullmatch(line):
         return line
     text = line.removeprefix(_INDENT)
+    step, numbers = _read_step(_NUMBER.sub("1", text)), iter(_NUMBER.findall(text))
+    return step and replace(step, text=line.removesuffix(text) + _NUMBER.sub(lambda _: next(numbers), step.text))
+
+
+@lru_cache(maxsize=1 << 12)
+def _read_step(text: str) -> _Step | None:
+    """Most new lines differ from an old one only in their numbers, which are all 1 here."""
     try:
         statements = syntax.parse_schedule(text)
-        if list(map(str, statements)) != [text]:
-            return None
-        step = _step(statements[0])
+        return _step(statements[0]) if list(map(str, statements)) == [text] else None
     except ScheduleError:  # It is raised again for the whole text, with the right position.
         return None
-    return replace(step, text=line.removesuffix(text) + step.text)
 
 
 def _step(statement: syntax.Statement) -> _Step:
