@@ -21,7 +21,7 @@ _GLANCE_SECONDS: Final = 0.002
 
 @dataclass(frozen=True, slots=True)
 class Pending:
-    """A miss, and the job that answers it."""
+    """A miss whose job is to be waited for, or may have a kernel by now."""
 
     key: Key
     source: str
@@ -49,7 +49,7 @@ def find_plain_hits(store: Store, bodies: Sequence[WantedKernel]) -> list[answer
     return hits
 
 
-def find_or_queue(store: Store, body: WantedKernel, caller: Caller) -> answers.Kernel | Pending:
+def find_or_queue(store: Store, body: WantedKernel, caller: Caller) -> answers.Kernel | answers.Miss | Pending:
     fleet = Fleet.read(store)
     with limits.reading():
         order = admission.read(store, fleet, body)
@@ -63,7 +63,8 @@ def find_or_queue(store: Store, body: WantedKernel, caller: Caller) -> answers.K
     if winner is None:
         job = _queue(store, order.request, caller, exact=body.exact_sizes)
         admission.warn_if_stranded(job, fleet)
-        return Pending(key, source, job)
+        is_worth_a_look = body.wait_seconds or job.best or not job.is_live
+        return Pending(key, source, job) if is_worth_a_look else views.miss(job, fleet)
     tuning = _tune_exactly(store, order, caller) if _wants_its_own(body, key, winner) and caller.may("submit") else None
     return views.kernel(winner, source, fleet.is_exact(key, winner), tuning)
 

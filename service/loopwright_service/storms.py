@@ -25,6 +25,12 @@ _ROOM_ABOVE: Final = 4
 _ROOM_BELOW: Final = 8
 _HALVINGS: Final = 8
 
+# Room in several sizes multiplies, and each trial runs at the top. So unless that is cheap, it is held to this many
+# times the cost of the miss.
+_MOST_GROWTH: Final = 16
+_CHEAP_BYTES: Final = 256 << 20
+_CHEAP_OPERATIONS: Final = 10**10
+
 
 def widen(request: JobRequest, earlier: Sequence[EarlierMiss]) -> JobRequest:
     """The job for a miss: the request itself, unless the earlier misses show that some of its sizes keep changing."""
@@ -103,10 +109,14 @@ def _largest_admissible(request: JobRequest, box: Mapping[str, SizeRange]) -> di
 
 def _is_admissible(request: JobRequest, box: Mapping[str, SizeRange]) -> bool:
     try:
-        limits.check_job(sources.specialized(request.source, _with_ranges(request.key, box)))
+        missed = sources.specialized(request.source, request.key)
+        widened = sources.specialized(request.source, _with_ranges(request.key, box))
+        limits.check_job(widened)
+        most_bytes = max(_CHEAP_BYTES, _MOST_GROWTH * missed.bytes_moved)
+        most_operations = max(_CHEAP_OPERATIONS, _MOST_GROWTH * missed.operations)
+        return widened.bytes_moved <= most_bytes and widened.operations <= most_operations
     except (OperatorError, Refusal):
         return False
-    return True
 
 
 def _with_ranges(key: Key, box: Mapping[str, SizeRange]) -> Key:

@@ -138,6 +138,11 @@ def test_a_range_stops_short_of_the_limits(client, store):
     assert jobs[-1]["M"][1] <= most
 
 
+def test_room_in_several_sizes_does_not_multiply_into_a_vast_job(client, store):
+    *_, job = jobs_after(client, store, [{"M": 4100 + step, "N": 4100 + step} for step in range(6)])
+    assert 4105**2 * 4 < job["M"][1] * job["N"][1] <= 4105**2 * 16.1
+
+
 def test_a_storm_from_many_threads_at_once_is_as_small(client, store):
     with ThreadPoolExecutor(16) as pool:
         statuses = set(pool.map(lambda size: ask(client, size).status_code, range(33, 65)))
