@@ -4,13 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Self
 
-from numpy import ndarray
-
 from loopwright_runtime import arguments, signature
-from loopwright_runtime.arguments import WRITABLE_DENSE
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.caller import Caller, Plan, Preparation, remember
 from loopwright_runtime.cpu_entry import ABSENT, Layout, new_function
+from loopwright_runtime.glue import address_to_write
 from loopwright_runtime.manifest import Tensor
 from loopwright_runtime.memory import POINTERS
 from loopwright_runtime.native import NativeProgram
@@ -105,10 +103,8 @@ class CpuCaller(Caller):
         addresses: list[int] = []
         for index, array in enumerate(out):
             shape, dtype, _ = plan.results[index]
-            is_plain = type(array) is ndarray and array.dtype is dtype and array.shape == shape
-            if is_plain and array.flags.num & WRITABLE_DENSE == WRITABLE_DENSE:
-                start = POINTERS[id(array) >> 3]
-            else:
+            start = address_to_write(array, dtype)
+            if not start or array.shape != shape:
                 start = _admit_out(results[index], shape, array)
             end = start + sizes[index - len(out)]
             for place, slot, other in self._passed:

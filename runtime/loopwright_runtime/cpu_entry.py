@@ -15,7 +15,8 @@ from typing import Any, Final
 import numpy as np
 
 from loopwright_runtime import arguments, tensors
-from loopwright_runtime.memory import POINTERS, take_block
+from loopwright_runtime.glue import address_to_read
+from loopwright_runtime.memory import take_block
 from loopwright_runtime.signature import Route
 
 ABSENT: Final = object()
@@ -31,7 +32,7 @@ def call($parameters **others):
         return uncompiled(call_unusually, ($values), surplus, others, out)
     if surplus or others $or_missing:
         return call_unusually(($values), surplus, others, out)
-    tensors = None
+    tensors = home
     $read_values
     key = ($key)
     plan = plans.get(key) or new_plan(key)
@@ -39,12 +40,9 @@ def call($parameters **others):
 
     if out is not None:
         ($results), ($result_slots) = take_out(out, plan, ($inputs), ($denses), ($input_slots))
-    elif tensors := tensors or home:
-        ($shapes) = plan.results
-        $new_tensors
     else:
         ($shapes) = plan.results
-        $new_arrays
+        $new_results
 
     if not plan.is_empty:
         slots = [$slots $result_slots]
@@ -53,11 +51,10 @@ def call($parameters **others):
 """)
 
 _READ_INPUT: Final = Template("""
-    dense$slot = value$place
-    if type(dense$slot) is ndarray and dense$slot.dtype is dtype$slot and dense$slot.flags.num & DENSE == DENSE:
-        slot$slot = POINTERS[id(dense$slot) >> 3]
+    if slot$slot := address_to_read(value$place, dtype$slot):
+        dense$slot = value$place
     else:
-        dense$slot, slot$slot, tensors = admit(input$slot, dense$slot, tensors)
+        dense$slot, slot$slot, tensors = admit(input$slot, value$place, tensors)
 """)
 
 _READ_SCALAR: Final = Template("""
@@ -69,25 +66,22 @@ _READ_SIZE: Final = Template("""
         value$place = None if value$place is ABSENT else as_size(name$place, value$place)
 """)
 
-_NEW_TENSOR: Final = Template("""
-        result$slot, slot$slot = tensors.new(shape$slot, dtype$slot, size$slot)
-""")
-
-_NEW_ARRAY: Final = Template(f"""
+_NEW_RESULT: Final = Template(f"""
         if size$slot < {_ALIGNED_FROM_BYTES}:
             result$slot = empty(shape$slot, dtype$slot)
-            slot$slot = POINTERS[id(result$slot) >> 3]
+            slot$slot = address_to_read(result$slot, dtype$slot)
         else:
             owner, offset, slot$slot = take_block(size$slot)
             result$slot = ndarray(shape$slot, dtype$slot, owner, offset)
+        if tensors:
+            result$slot = tensors.from_array(result$slot)
 """)
 
 _COMMON: Final = {
     "__builtins__": __builtins__,
     "ABSENT": ABSENT,
     "COMPILER": tensors.COMPILER,
-    "DENSE": arguments.DENSE,
-    "POINTERS": POINTERS,
+    "address_to_read": address_to_read,
     "as_size": arguments.as_size,
     "empty": np.empty,
     "is_being_compiled": tensors.is_being_compiled,
@@ -156,8 +150,7 @@ def text(layout: Layout) -> str:
         results=_each("result{}", result_slots),
         result_slots=_each("slot{}", result_slots),
         shapes=_each("(shape{0}, dtype{0}, size{0})", result_slots),
-        new_tensors="".join(_NEW_TENSOR.substitute(slot=slot) for slot in result_slots),
-        new_arrays="".join(_NEW_ARRAY.substitute(slot=slot) for slot in result_slots),
+        new_results="".join(_NEW_RESULT.substitute(slot=slot) for slot in result_slots),
         slots=_each("{}", (f"slot{slot}" if slot in passed else f"given{slot}" for slot in range(result_slots.start))),
         prepared="prepared.get(plan.preparation) or prepare(plan, slots)" if layout.keeps_prepared else "None",
         returned=_each("result{}", result_slots) if layout.returns_tuple else f"result{result_slots.start}",

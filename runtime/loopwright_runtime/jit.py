@@ -5,6 +5,8 @@ import os
 import weakref
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
+from string import Template
 from typing import Any, Final
 
 LIBC: Final = ctypes.CDLL(None)
@@ -21,6 +23,16 @@ def llvm() -> Any:
     lock = binding.ffi.lib._lock._lock
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return binding
+
+
+def assemble(file: str, machine: str, **parts: object) -> bytes:
+    """The object code of one of this package's files of LLVM IR, with its `$names` filled in."""
+    source = Template(Path(__file__).with_name(file).read_text(encoding="utf-8")).substitute(parts)
+    module = llvm().parse_assembly(source, llvm().create_context())
+    module.triple = f"{machine}-unknown-linux-gnu"
+    module.verify()
+    target = llvm().Target.from_triple(module.triple)
+    return bytes(target.create_target_machine(opt=1, reloc="pic", codemodel="small").emit_object(module))
 
 
 class Library:
@@ -45,6 +57,10 @@ class Library:
 
     def address(self, name: str) -> int:
         return int(self._symbols[name])
+
+    def keep_for_good(self) -> None:
+        """Not even the interpreter's shutdown will unload it, which other threads may outlast."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
 
 def _unload(symbols: Any, linker: Any) -> None:

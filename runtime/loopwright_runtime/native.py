@@ -1,13 +1,14 @@
-"""An artifact's machine code, linked into this process and called through ctypes."""
+"""An artifact's machine code, linked into this process."""
 
 import ctypes
 import itertools
 import struct
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Final
 
+from loopwright_runtime import glue
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.errors import ArtifactError
 from loopwright_runtime.host import require_runnable
@@ -19,7 +20,6 @@ from loopwright_runtime.pool import join_pytorch, shared_pool
 from loopwright_runtime.program import Slots, fault_error
 
 _Pointer: Final = ctypes.c_void_p
-_Step: Final = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, _Pointer, _Pointer, _Pointer)
 _ByteCount: Final = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
 _Shapes: Final = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, _Pointer, _Pointer)
 
@@ -41,8 +41,8 @@ class LinkedCode:
         self.shapes = _Shapes(shapes)
         self.prepared_bytes = _ByteCount(prepared_bytes)
         self.workspace_bytes = _ByteCount(workspace_bytes)
-        self.prepare = _Step(prepare)
-        self.run = _Step(run)
+        self.prepare = glue.step(prepare)
+        self.run = glue.step(run)
 
     def address(self, function: str) -> int:
         return self._library.address(f"{self.manifest.symbol}_{function}")
@@ -62,7 +62,8 @@ class SizedCode:
         ranks = [len(tensor.shape) for tensor in (*manifest.inputs, *manifest.results)]
         packed = struct.pack(f"{len(sizes)}q", *sizes)
         addresses = len(ranks) + manifest.has_fault_record
-        self.pack = partial(struct.Struct(f"{len(packed)}s{'8s' * len(manifest.scalars)}{addresses}Q").pack, packed)
+        layout = struct.Struct(f"{f'{len(packed)}s' * bool(packed)}{'8s' * len(manifest.scalars)}{addresses}Q")
+        self.pack: Callable[..., bytes] = partial(layout.pack, packed) if packed else layout.pack
         """From the slots to the functions' `arguments`."""
 
         dimensions = (ctypes.c_int64 * sum(ranks))()

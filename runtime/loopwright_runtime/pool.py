@@ -5,13 +5,11 @@ import os
 import platform
 import signal
 from dataclasses import dataclass
-from pathlib import Path
-from string import Template
 from typing import Final
 
 from loopwright_runtime import openmp
 from loopwright_runtime.host import MAX_THREADS, usable_threads
-from loopwright_runtime.jit import LIBC, Library, llvm
+from loopwright_runtime.jit import LIBC, Library, assemble
 
 # A worker spins long enough to catch the next of a run of calls, and then leaves the core to others.
 _WORKER_SPIN_NANOSECONDS: Final = 100_000
@@ -109,7 +107,9 @@ def join_pytorch() -> None:
 
 
 def compile_pool(machine: str) -> bytes:
-    source = Template(Path(__file__).with_name("pool.ll").read_text(encoding="utf-8")).substitute(
+    return assemble(
+        "pool.ll",
+        machine,
         max_threads=MAX_THREADS,
         worker_spin_nanoseconds=_WORKER_SPIN_NANOSECONDS,
         caller_spin_nanoseconds=_CALLER_SPIN_NANOSECONDS,
@@ -117,17 +117,11 @@ def compile_pool(machine: str) -> bytes:
         sys_futex=_MACHINES[machine].sys_futex,
         machine_functions=_MACHINES[machine].functions,
     )
-    module = llvm().parse_assembly(source, llvm().create_context())
-    module.triple = f"{machine}-unknown-linux-gnu"
-    module.verify()
-    target = llvm().Target.from_triple(module.triple)
-    return bytes(target.create_target_machine(opt=1, reloc="pic", codemodel="small").emit_object(module))
 
 
 def _new_pool() -> Library:
     library = Library(compile_pool(platform.machine()), _EXPORTS, _IMPORTS)
-    # Workers never end, so not even the interpreter's shutdown may unload their code.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    library.keep_for_good()
 
     attributes = ctypes.c_void_p(library.address("thread_attributes"))
     LIBC.pthread_attr_init(attributes)

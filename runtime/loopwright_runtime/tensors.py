@@ -9,12 +9,9 @@ from typing import Any, ClassVar, Final
 import numpy as np
 
 from loopwright_runtime.dtypes import BF16, DTYPES, I16, DType
-from loopwright_runtime.memory import Array, take_block
+from loopwright_runtime.memory import Array
 
 COMPILER: Final = "torch._dynamo"
-
-# From this size on, the C library may map fresh pages for each tensor, and their faults can cost more than the kernel.
-_RECYCLED_FROM_BYTES: Final = 128 << 10
 
 
 class Tensors:
@@ -76,18 +73,13 @@ class Tensors:
         return array.view(BF16.numpy) if is_bf16 else array
 
     def from_array(self, array: Array) -> Any:
-        """A tensor that shares the array's memory, and keeps the array alive."""
-        if array.dtype.isbuiltin == 1:
+        """A tensor that shares the array's memory, and keeps the array alive.
+
+        This is quicker than `torch.empty`, whose large tensors also cost page faults that recycled memory does not.
+        """
+        if array.dtype.isbuiltin == 1:  # Only bf16 comes from outside NumPy.
             return self._torch.from_numpy(array)
         return self._torch.from_numpy(array.view(I16.numpy)).view(self.dtypes[BF16.name])
-
-    def new(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> tuple[Any, int]:
-        """A result in the host's memory, and its address. `size` is its size class."""
-        if size >= _RECYCLED_FROM_BYTES:
-            owner, offset, address = take_block(size)
-            return self.from_array(np.ndarray(shape, dtype, owner, offset)), address
-        tensor = self._torch.empty(size=shape, dtype=_element(self._torch, dtype), device="cpu")
-        return tensor, tensor.data_ptr()
 
 
 def is_being_compiled() -> bool:
@@ -104,11 +96,6 @@ def address_of(tensor: Any) -> int:
     address: int = tensor.data_ptr()
     offset = tensor.storage_offset()
     return 0 if offset and address == offset * tensor.element_size() else address
-
-
-@lru_cache(maxsize=64)
-def _element(torch: ModuleType, dtype: np.dtype[Any]) -> Any:
-    return getattr(torch, dtype.name)
 
 
 def long_name(dtype: DType) -> str:

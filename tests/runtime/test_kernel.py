@@ -104,6 +104,8 @@ def test_any_layout_of_input_works(kernel, disguise):
         (lambda k: k(X, W, IDS, W=W), TypeError, "multiple values for argument .W."),
         (lambda k: k(X, W, IDS, beta=1), TypeError, "no parameter 'beta'"),
         (lambda k: k(X, W, IDS, "1"), TypeError, "alpha must be a number"),
+        (lambda k: k(X, W, IDS, None), TypeError, "alpha must be a number"),
+        (lambda k: k(X, W, IDS, M=None), TypeError, "M must be an integer"),
         (lambda k: k(X, W, IDS, M=5.0), TypeError, "M must be an integer"),
         (lambda k: k(X, W, IDS, M=-5), ValueError, "M must be from 0"),
         (lambda k: k(X, W, IDS, M=4), ValueError, "gives M=5, but the call gives M=4"),
@@ -158,9 +160,25 @@ def test_a_parameter_may_be_called_out():
     assert_array_equal(kernel(X, W, IDS, out=3.0), scale(X, W, IDS, 3))
 
 
+@pytest.mark.parametrize("name", ["key", "plan", "others", "value0", "slot1", "ndarray", "self", "x = 1\n)"])
+def test_a_parameters_name_is_only_data(name):
+    kernel = variant(parameters=("X", "W", "Ids", name), scalars=(Scalar(name, F32, 1.0),))
+    assert_array_equal(kernel(X, W, IDS, **{name: 3.0}), scale(X, W, IDS, 3))
+    assert_array_equal(kernel(X, W, IDS, M=5, **{name: 3.0}), scale(X, W, IDS, 3))
+
+
+def test_a_size_may_be_called_out():
+    kernel = variant(fixed_sizes={"out": 2})
+    assert_array_equal(kernel(X, W, IDS, out=2), kernel(X, W, IDS, M=5, out=2))
+    assert_array_equal(kernel(X, W, IDS, M=5), scale(X, W, IDS))
+    with pytest.raises(ValueError, match="built for out=2"):
+        kernel(X, W, IDS, out=3)
+
+
 def test_results_that_are_kept_never_change(kernel):
-    rows = [kernel(X, W, IDS, float(alpha))[1] for alpha in range(40)]
-    assert_array_equal(rows, [scale(X, W, IDS, alpha)[1] for alpha in range(40)])
+    inputs = scale_inputs(40, 40)  # Large enough to be recycled.
+    rows = [kernel(*inputs, float(alpha))[1] for alpha in range(40)]
+    assert_array_equal(rows, [scale(*inputs, alpha)[1] for alpha in range(40)])
 
 
 def test_bind_copies_and_prepares_once(kernel, preparations):

@@ -8,9 +8,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
+from loopwright_runtime.glue import compile_glue
 from loopwright_runtime.host import usable_threads
 from loopwright_runtime.jit import llvm
 from loopwright_runtime.pool import compile_pool, shared_pool
@@ -19,6 +21,13 @@ Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32)
 Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, Task, ctypes.c_void_p, ctypes.c_int32)
 
 needs_two_cores = pytest.mark.skipif(usable_threads() < 2, reason="needs two cores")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_threads():
+    """Other tests import PyTorch, and the process's pool then uses its threads."""
+    with patch("loopwright_runtime.pool._pools", []):
+        yield
 
 
 def on_pool(function, slots):
@@ -131,8 +140,9 @@ def test_forking_and_exiting_are_safe_while_other_threads_call_and_load():
 
 
 @pytest.mark.parametrize(("machine", "elf_machine"), [("x86_64", 62), ("aarch64", 183)])
-def test_the_pool_compiles_for_every_machine(machine, elf_machine):
+@pytest.mark.parametrize("compile_for", [compile_pool, compile_glue])
+def test_native_code_compiles_for_every_machine(compile_for, machine, elf_machine):
     llvm().initialize_all_targets()
     llvm().initialize_all_asmprinters()
-    code = compile_pool(machine)
+    code = compile_for(machine)
     assert (code[:4], code[18]) == (b"\x7fELF", elf_machine)

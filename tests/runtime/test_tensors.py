@@ -42,7 +42,7 @@ def misaligned(tensor):
 @pytest.mark.parametrize("name", DTYPES)
 def test_every_element_type_goes_in_and_out(name):
     kernel, dtype = lw.build(PAIR.replace("TYPE", name), ""), getattr(torch, long_name(DTYPES[name]))
-    for length in (0, 5, (128 << 10) // dtype.itemsize):  # The last has recycled memory.
+    for length in (0, 5, 5000):  # The last has recycled memory.
         values = torch.arange(length) % 7
         x, backward = values.to(dtype), values.flip(0).to(dtype)
         strided, out = torch.stack([x, x], 1)[:, 0], (torch.empty_like(x), torch.empty_like(x))
