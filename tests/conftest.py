@@ -1,6 +1,7 @@
 """What all tests share. One that takes `store`, `database_url` or `empty_url` runs on each kind of database."""
 
 import os
+import shutil
 
 import pytest
 
@@ -46,8 +47,21 @@ def postgres_template(postgres):
     return name
 
 
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    path = tmp_path_factory.mktemp("template") / "store.db"
+    migrate(path)
+    return path
+
+
 @pytest.fixture
-def sqlite_url(tmp_path):
+def sqlite_url(empty_sqlite_url, sqlite_template, tmp_path):
+    shutil.copy(sqlite_template, tmp_path)
+    return empty_sqlite_url
+
+
+@pytest.fixture
+def empty_sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path}/store.db"
 
 
@@ -71,7 +85,7 @@ def database_url(request):
 @pytest.fixture(params=KINDS)
 def empty_url(request):
     """A database with no schema yet."""
-    return request.getfixturevalue("sqlite_url" if request.param == "sqlite" else "empty_postgres_url")
+    return request.getfixturevalue(f"empty_{request.param}_url")
 
 
 @pytest.fixture

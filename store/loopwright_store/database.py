@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, Final, Literal, TypeAlias, TypeVar
 
-from sqlalchemy import URL, ColumnElement, Connection, Executable, Row, TextClause, create_engine, exc
+from sqlalchemy import URL, ColumnElement, Connection, Executable, Row, create_engine, exc, select
 from sqlalchemy.orm import Session
 
 from loopwright_store.errors import DatabaseError, DatabaseUnavailableError
@@ -30,7 +30,7 @@ _NON_FINITE: Final = {"Infinity": "1e999", "NaN": "null"}
 class Database(ABC):
     """`name` is for messages, and holds no password."""
 
-    clock: ClassVar[TextClause]
+    clock: ClassVar[ColumnElement[float]]
     started_at: ClassVar[ColumnElement[float]]  # When its server last came up, by that clock.
     delivery: "Delivery"
     upgrades_when_opened: ClassVar[bool]
@@ -142,7 +142,7 @@ def database_of(session: Session) -> Database:
 
 def now(session: Session) -> float:
     """Seconds since the epoch by the database's clock, the only one that all workers share."""
-    return float(session.execute(database_of(session).clock).scalar_one())
+    return float(session.execute(select(database_of(session).clock)).scalar_one())
 
 
 def _strict_json(value: object) -> str:

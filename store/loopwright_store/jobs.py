@@ -15,6 +15,7 @@ from loopwright_store.key import Hardware, Key, digest
 from loopwright_store.models.base import moment
 from loopwright_store.models.jobs import IS_LIVE, PRIORITY_LIMIT, TURN, JobRow, SampleRow
 from loopwright_store.models.kernels import KeyRow, OperatorRow
+from loopwright_store.paging import newest_first
 from loopwright_store.records import LIVE_STATES, Best, Job, JobRequest, JobState, Page
 
 
@@ -48,11 +49,8 @@ class Jobs:
         self, *, state: JobState | None = None, operator: str | None = None, cursor: int | None = None, limit: int = 100
     ) -> Page[Job]:
         """Newest first."""
-        query = select(JobRow).order_by(JobRow.serial.desc()).limit(limit + 1)
-        if state is not None:
-            query = query.where(JobRow.state == state)
-        if operator is not None:
-            query = query.where(JobRow.operator_id == operator)
+        filters = ((JobRow.operator_id, operator), (JobRow.state, state))
+        query = newest_first(select(JobRow), JobRow.serial, filters).limit(limit + 1)
         if cursor is not None:
             query = query.where(JobRow.serial < cursor)
         with self._database.read() as session:

@@ -1,9 +1,10 @@
 """Jobs, as workers see them. Every method that takes a lease renews it, or raises `LeaseLostError`."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Final
 
-from sqlalchemy import ColumnElement, and_, or_, select
+from sqlalchemy import ColumnElement, Select, and_, or_, select
 from sqlalchemy.orm import Session
 
 from loopwright_store import jobs, leases, turns, winners, workers
@@ -42,9 +43,8 @@ class Queue:
 
         Jobs that await their first kernel come first, then those of higher priority, then the longest queued.
         """
-        with self._database.read() as session:  # Idle workers ask often, and should hold up nobody.
-            if not _needs_tidying(session, hardware) and session.scalar(next_in_turn(hardware)) is None:
-                return None
+        if not any(self._look(hardware)):
+            return None
         with self._database.write() as session:
             _tidy(session, hardware)
             return _claim(session, hardware, worker, job_id, lease_seconds)
@@ -71,9 +71,13 @@ class Queue:
             priority = session.scalars(select(JobRow.priority).filter_by(id=lease.job.id)).one()
             return other.urgent or other.priority > priority or (to_equals and other.priority == priority)
 
-        with self._database.read() as session:
-            if not (is_outranked(session) or _needs_tidying(session, hardware)):
+        needs_tidying, head = self._look(hardware)
+        if not needs_tidying:
+            if head is None:
                 return None
+            with self._database.read() as session:
+                if not is_outranked(session):
+                    return None
         with self._database.write() as session:
             row = leases.renew(session, lease)
             _tidy(session, hardware)
@@ -147,6 +151,11 @@ class Queue:
                 _hand_back(session, row, refund_seconds)
             return job_record(row)
 
+    def _look(self, hardware: Hardware) -> tuple[bool, str | None]:
+        """Workers ask several times a second, beside others that are timing, so this is cheap and takes no lock."""
+        [(needs_tidying, head)] = self._database.query(_survey(type(self._database), hardware))
+        return needs_tidying, head
+
 
 def _claim(
     session: Session, hardware: Hardware, worker: str | None, job_id: str | None, seconds: float
@@ -178,23 +187,27 @@ def _hand_back(session: Session, row: JobRow, refund_seconds: float) -> None:
     turns.move(session, row, "queued")
 
 
-def _has_expired(session: Session) -> ColumnElement[bool]:
-    time = now(session)
+def _has_expired(kind: type[Database]) -> ColumnElement[bool]:
     # Nobody could renew while the server was down, so each lease runs anew from when it came up.
-    afresh = database_of(session).started_at + (JobRow.expires_at - JobRow.renewed_at)
-    return and_(JobRow.state == "running", JobRow.expires_at <= time, afresh <= time)
+    afresh = kind.started_at + (JobRow.expires_at - JobRow.renewed_at)
+    return and_(JobRow.state == "running", JobRow.expires_at <= kind.clock, afresh <= kind.clock)
 
 
-def _needs_tidying(session: Session, hardware: Hardware) -> bool:
-    expired = select(JobRow.id).where(_has_expired(session))
+@cache
+def _survey(kind: type[Database], hardware: Hardware) -> Select[bool, str]:
+    """Whether `_tidy` has anything to do, and which job is next. Built once, which costs more than running it."""
+    expired = select(JobRow.id).where(_has_expired(kind))
     unsettled = select(JobRow.id).join(KeyRow).where(jobs.is_open_for(hardware))
-    return bool(session.scalar(select(or_(expired.exists(), unsettled.exists()))))
+    head = next_in_turn(hardware).with_only_columns(JobRow.id, maintain_column_froms=True)
+    return select(or_(expired.exists(), unsettled.exists()), head.scalar_subquery())
 
 
 def _tidy(session: Session, hardware: Hardware) -> None:
     """Take back the jobs whose leases have run out, and settle those that waited for this hardware."""
     # A row that is locked is being renewed.
-    expired = select(JobRow).where(_has_expired(session)).with_for_update(of=JobRow, skip_locked=True)
+    expired = (
+        select(JobRow).where(_has_expired(type(database_of(session)))).with_for_update(of=JobRow, skip_locked=True)
+    )
     for row in session.scalars(expired).all():
         row.lost_leases += 1
         if row.lost_leases < LOST_LEASE_LIMIT:

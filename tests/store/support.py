@@ -60,7 +60,7 @@ def together():
 def in_processes(function, *arguments, count=4):
     """The results of `function(index, *arguments)`, each from a process of its own. It must call `together`."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["loopwright_store"])
+    context.set_forkserver_preload(["loopwright_store.dialects.postgresql", "alembic.command", "pytest"])
     with ProcessPoolExecutor(count, context, _keep, (context.Barrier(count),)) as pool:
         futures = [pool.submit(function, index, *arguments) for index in range(count)]
         return [future.result(timeout=120) for future in futures]

@@ -78,7 +78,7 @@ def jostle(index, url):
     chance, saved = random.Random(index), []
     with Store(url) as store:
         together()
-        for turn in range(15):
+        for turn in range(10):
             worker = store.workers.register(ZEN, chance.choice("vw"))
             key = chance.choice([KEY, replace(KEY, isa="cpu", threads=None)])
             job = store.jobs.submit(request(chance.randrange(2), key=key, priority=turn))

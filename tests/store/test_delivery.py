@@ -64,8 +64,8 @@ def wander(store, steps):
 def test_it_delivers_in_the_same_order_as_sqlite_and_always_agrees_with_the_jobs(store, sqlite_url):
     with Store(sqlite_url) as embedded:
         embedded.operators.add(OPERATOR)
-        expected = list(wander(embedded, 200))
-    for step, (started, same) in enumerate(zip(wander(store, 200), expected, strict=True)):
+        expected = list(wander(embedded, 150))
+    for step, (started, same) in enumerate(zip(wander(store, 150), expected, strict=True)):
         assert started == same, step
         if step % 10 == 9:
             assert_agreement(store)

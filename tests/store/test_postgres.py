@@ -8,10 +8,10 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import event, text
 
 from loopwright_store import DatabaseError, DatabaseUnavailableError, LeaseLostError, Store, leases
-from tests.postgres import Server
+from tests.postgres import Server, execute
 from tests.store.support import KEY, OPERATOR, ZEN, challenger, fill_until_refused, measured, request, start
 
 FORK = multiprocessing.get_context("fork")
@@ -190,3 +190,21 @@ def test_trials_heartbeats_and_idle_workers_do_not_wait_for_a_writer(store):
         store.workers.heartbeat(worker)
         assert store.queue.heartbeat(lease).trials == 1
         assert (store.queue.claim(ZEN), store.queue.give_way(lease, ZEN)) == (None, None)
+
+
+def test_a_page_of_old_jobs_skips_none_of_the_newer_ones(store):
+    store.jobs.submit(request())
+    columns = "operator_id, key_id, priority, budget_seconds, spent_seconds, attempt, lost_leases, trials, created_at"
+    columns += ", request, ranges, name, source"
+    copies = f"SELECT n, CASE WHEN n < 2000 THEN 'failed' ELSE 'succeeded' END, {columns}"
+    execute(
+        store.url, f"INSERT INTO jobs (id, state, {columns}) {copies} FROM jobs, generate_series(1, 5000) n; ANALYZE"
+    )
+    sent = []
+    event.listen(store._database.engine, "before_cursor_execute", lambda *call: sent.append(call[2:4]))
+    assert len(store.jobs.page(state="failed").items) == 100
+    statement, parameters = sent[-1]
+    with store._database.read() as session:
+        plan = "\n".join(session.connection().exec_driver_sql(f"EXPLAIN ANALYZE {statement}", parameters).scalars())
+    assert "ix_jobs_state_serial" in plan
+    assert "Removed by Filter" not in plan

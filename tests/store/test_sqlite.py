@@ -149,7 +149,12 @@ def test_no_query_reads_a_whole_large_table(tmp_path):
             store.trials.count(lease.job.key)
             store.trials.page(job.id, outcome="wrong")
             store.jobs.inputs(job.id)
-            for filters in ({"cursor": 5}, {"state": "failed"}, {"operator": OPERATOR.id}):
+            for filters in (
+                {"cursor": 5},
+                {"state": "failed"},
+                {"operator": OPERATOR.id},
+                {"operator": "o", "state": "failed"},
+            ):
                 store.jobs.page(**filters)
             store.workers.retire(worker.id)
             store.workers.all()
@@ -161,6 +166,8 @@ def test_no_query_reads_a_whole_large_table(tmp_path):
                 assert "AUTOMATIC" not in step, statement
                 assert not step.startswith("SCAN") or step.startswith(small), statement
                 # Only running jobs are few. A page of any state stops at its limit.
-                if step.endswith("(state=?)") and "WHERE jobs.state = ? ORDER BY jobs.serial DESC" not in statement:
+                if "jobs.serial DESC\n LIMIT" in statement:
+                    assert "TEMP B-TREE" not in step, statement
+                elif step.endswith("(state=?)"):
                     assert "running" in parameters, statement
     assert len(statements) > 20

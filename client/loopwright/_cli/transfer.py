@@ -17,7 +17,7 @@ from loopwright_compiler import specialize, translate_schedule
 from loopwright_compiler.schedule.variants import parse_branches
 from loopwright_runtime.errors import Error, ScheduleError, SourceError
 from loopwright_runtime.files import write_atomically
-from loopwright_runtime.sizes import SizeRange, size_to_json
+from loopwright_runtime.sizes import SizeRange, ends, size_to_json
 from loopwright_service import limits, sources
 from loopwright_service.problems import Refusal
 from loopwright_store import Job, JobRequest, Key, Store, Winner
@@ -131,7 +131,7 @@ def _request(entry: Entry, budget_seconds: float, threads: int | None) -> JobReq
     # Whether this compiler accepts its steps is for a trial to say, which has limits on time and memory.
     parse_branches(schedule)
     start = translate_schedule(schedule, operator, sources.parse(sources.stored(source).canonical_source))
-    sizes = {**problem.sizes, **{name: (span.min, span.max) for name, span in problem.ranges.items()}}
+    sizes = {name: ends(size) for name, size in problem.given_sizes.items()}
     threads = (threads or entry.threads) if entry.target.startswith("cpu") else 1
     key = Key(operator.id, sizes, entry.target, threads, problem.constant, problem.numerics)
     weights = {name: span.weights for name, span in problem.ranges.items() if span.weights}

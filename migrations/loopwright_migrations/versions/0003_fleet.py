@@ -31,7 +31,7 @@ def _extend_jobs() -> None:
     op.add_column("jobs", sa.Column("loss", sa.Text))
     op.execute("UPDATE jobs SET urgent = true WHERE state = 'queued' AND best_artifact IS NULL")
     op.drop_index("ix_jobs_turn", "jobs")
-    turn = [sa.text("urgent DESC"), sa.text("priority DESC"), "queued_at"]
+    turn = (sa.text("urgent DESC"), sa.text("priority DESC"), "queued_at")
     op.create_index("ix_jobs_turn", "jobs", ["state", "queue", *turn, "serial"])
     op.create_index("ix_jobs_sample", "jobs", ["sample"])
     op.create_index("ix_jobs_owner_state", "jobs", ["owner", "state"])

@@ -46,7 +46,7 @@ _CUT_OFF_STALLED: Final = text(
 
 
 class Postgresql(Database):
-    clock = text("SELECT extract(epoch FROM clock_timestamp())::float8")
+    clock = literal_column("extract(epoch FROM clock_timestamp())::float8", Double)
     started_at = literal_column("extract(epoch FROM pg_postmaster_start_time())::float8", Double)
     delivery = Procrastinate()
     upgrades_when_opened = False  # Other hosts may still run the release before.

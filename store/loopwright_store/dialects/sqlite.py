@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 from filelock import FileLock
-from sqlalchemy import URL, Connection, event, literal, text
+from sqlalchemy import URL, Connection, Double, event, literal, literal_column
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
@@ -17,7 +17,7 @@ from loopwright_store.errors import DatabaseError, DatabaseUnavailableError
 
 
 class Sqlite(Database):
-    clock = text("SELECT (julianday('now') - 2440587.5) * 86400.0")
+    clock = literal_column("(julianday('now') - 2440587.5) * 86400.0", Double)
     started_at = literal(0.0)
     delivery = Delivery()
     upgrades_when_opened = True
