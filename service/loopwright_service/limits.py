@@ -10,14 +10,14 @@ from loopwright_compiler.problem import typical_extents
 from loopwright_service.problems import Refusal
 
 BODY_BYTES: Final = 64 << 20
-BODY_PUNCTUATION: Final = 200_000
-"""Commas and opening brackets. Each can become an object, so only sample inputs may fill a large body."""
+BODY_PUNCTUATION: Final = 20_000
+"""Commas and opening brackets. Each can become an object and an error, so only sample inputs may fill a large body."""
 
 READER_BODY_BYTES: Final = 1 << 20
 """Sample inputs are of no use to a caller who may not queue a job."""
 
 READING_SECONDS: Final = 0.5
-"""Of processor time, to read a request's operator and prove its bounds. Real ones take a hundredth of it."""
+"""Of processor time, to read a request's operator and prove its bounds."""
 
 TENSOR_BYTES: Final = 16 << 30
 STAGE_ELEMENTS: Final = 1 << 38

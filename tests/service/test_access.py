@@ -118,6 +118,17 @@ def test_nobody_is_let_in_while_the_tokens_cannot_be_read(client, store, monkeyp
     assert client.get("/healthz", headers={"Host": "tuner.test"}).status_code == 200
 
 
+def test_a_server_outlives_its_database_and_says_when_it_is_ready(own_postgres):
+    with Store(own_postgres.url) as store, TestClient(create_app(store)) as client:
+        headers = bearer(store, "read")
+        own_postgres.stop("immediate")
+        for path in ("/readyz", "/v1/jobs"):
+            assert "127.0.0.1" not in problem(client.get(path, headers=headers), 503)["detail"]
+        assert client.get("/healthz").status_code == 200
+        own_postgres.start()
+        assert [client.get(path, headers=headers).status_code for path in ("/readyz", "/v1/jobs")] == [200, 200]
+
+
 def test_callers_who_wait_for_a_failing_database_do_not_each_try_it_in_turn(store, monkeypatch):
     tries = []
 

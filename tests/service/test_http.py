@@ -55,7 +55,7 @@ BAD_BODIES = {
     "infinity": (b'{"budget_seconds": Infinity}', 400),
     "overflow": (b'{"source": "", "ranges": {"A": [0, 1e999]}}', 422),
     "digits": (b'{"threads": ' + b"9" * 100_000 + b"}", 400),
-    "deep": (b"[" * 100_000, 400),
+    "deep": (b"[" * 10_000, 400),
     "wide": (b"[" + b"[]," * 200_000 + b"[]]", 413),
     "long name": (b'{"' + b"x" * 100_000 + b'": 1}', 422),
     "many names": (json.dumps(dict.fromkeys(range(1000))).encode(), 422),

@@ -9,11 +9,13 @@ import threading
 import zlib
 from dataclasses import dataclass
 from functools import cache
+from math import inf
 from typing import Any, Final, Self, TypeAlias
 from weakref import WeakValueDictionary
 
 from loopwright_compiler.language.tree import INDEX, Position
 from loopwright_runtime.dtypes import BOOL, I32, DType
+from loopwright_runtime.errors import OperatorError
 
 Terms: TypeAlias = "tuple[tuple[Expr, int], ...]"
 """A linear combination: atoms with their coefficients, sorted by `Expr.order`."""
@@ -49,11 +51,21 @@ _NODES_LOCK: Final = threading.RLock()
 _NOTHING: Final[frozenset[Any]] = frozenset()
 _BITWISE: Final = frozenset({"and", "or", "xor"})
 _UNBOUNDED: Final = frozenset({"cast", "pow", "shl", "shr", "fault"})
+_VAST: Final = 1 << 1000
+
+VAST_ARITHMETIC: Final = "arithmetic on sizes and indices goes far past 64 bits; use smaller factors, or fewer"
 
 
 @cache
 def _text_hash(text: str) -> int:
     return zlib.crc32(text.encode())
+
+
+def refuse_vast(*numbers: float) -> None:
+    """Bounds are exact at any size, but a chain of stages can square one until no float or message can hold it."""
+    for number in numbers:
+        if _VAST < abs(number) < inf:
+            raise OperatorError(VAST_ARITHMETIC)
 
 
 class Expr:
@@ -180,6 +192,8 @@ class Const(Expr):
         key = (cls, dtype.name, repr(value) if dtype.kind == "float" else value)
         node: Const | None = _NODES.get(key)
         if node is None:
+            if type(value) is int:
+                refuse_vast(value)
             node = cls._blank(dtype, (), _text_hash(repr(value)))
             node.value = value
             node = node._interned(key)
@@ -216,8 +230,9 @@ class Sum(Expr):
         key = (cls, terms, constant)
         node: Sum | None = _NODES.get(key)
         if node is None:
-            tag = hash((constant, *[coefficient for _, coefficient in terms]))
-            node = cls._blank(INDEX, tuple([atom for atom, _ in terms]), tag)
+            numbers = (constant, *[coefficient for _, coefficient in terms])
+            refuse_vast(*numbers)
+            node = cls._blank(INDEX, tuple([atom for atom, _ in terms]), hash(numbers))
             node.terms, node.constant = terms, constant
             node = node._interned(key)
         return node

@@ -7,8 +7,9 @@ from math import gcd, inf
 from typing import Final
 
 from loopwright_compiler.ir.build import conjuncts, linear_parts, sorted_terms
-from loopwright_compiler.ir.expr import Const, Expr, Op, Terms, Var
+from loopwright_compiler.ir.expr import VAST_ARITHMETIC, Const, Expr, Op, Terms, Var, refuse_vast
 from loopwright_compiler.language import effort
+from loopwright_runtime.errors import OperatorError
 
 _STEPS_PER_QUESTION: Final = 400
 
@@ -107,12 +108,16 @@ class Facts:
             effort.check()
             self._steps += 1
             factor = gcd(*[coefficient for _, coefficient in terms])
-            if factor > 1:
-                answer = factor * self._ceiling(tuple([(atom, c // factor) for atom, c in terms]))
-            elif self._steps > _STEPS_PER_QUESTION and len(terms) > 1:
-                return sum(self._ceiling((term,)) for term in terms)
-            else:
-                answer = self._eliminate(terms)
+            try:
+                if factor > 1:
+                    answer = factor * self._ceiling(tuple([(atom, c // factor) for atom, c in terms]))
+                elif self._steps > _STEPS_PER_QUESTION and len(terms) > 1:
+                    return sum(self._ceiling((term,)) for term in terms)
+                else:
+                    answer = self._eliminate(terms)
+            except OverflowError:  # An integer that no float can hold has met an infinity.
+                raise OperatorError(VAST_ARITHMETIC) from None
+            refuse_vast(answer)
             self._answers[terms] = answer
         return answer
 

@@ -27,6 +27,9 @@ MAX_RANK: Final = 32
 MAX_STAGES: Final = 256
 """The most statements that define a stage."""
 
+MAX_PARAMETERS: Final = 256
+"""The most parameters and sizes together."""
+
 MAX_VALUES: Final = 64
 """The most values in a tuple."""
 

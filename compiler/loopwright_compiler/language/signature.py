@@ -6,7 +6,7 @@ from typing import Final
 
 from loopwright_compiler.language import tree
 from loopwright_compiler.language.expressions import Expressions, subscripts
-from loopwright_compiler.language.limits import MAX_RANK
+from loopwright_compiler.language.limits import MAX_PARAMETERS, MAX_RANK
 from loopwright_compiler.language.messages import Located, error, position, suggest
 from loopwright_compiler.language.numbers import Number
 from loopwright_compiler.language.promotion import Value
@@ -71,6 +71,9 @@ def read_signature(reader: Expressions, function: ast.FunctionDef) -> Signature:
             if node.id not in reader.scope.bindings and not is_named_size:
                 _refuse_out(node.id, node)
                 define_size(node.id, None, node)
+
+    if len(tensors) + len(scalars) + len(sizes) > MAX_PARAMETERS:
+        raise error(function, f"there are more parameters and sizes than the limit of {MAX_PARAMETERS}; merge some")
 
     inputs = tuple(read_tensor(reader, name, annotation) for name, annotation in tensors)
     for shown in inputs:
