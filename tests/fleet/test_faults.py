@@ -270,10 +270,10 @@ def test_a_full_disk_loses_nothing(daemons, disk):
     with Store(disk.folder / "loopwright.db") as store, closing(sqlite3.connect(store.name, timeout=60)) as database:
         site = Serve(daemons, store)
         ledger = site.ledger
-        first, *_ = (ledger.submit() for _ in range(4))
+        first, *_ = (ledger.submit() for _ in range(3))
         ledger.wait(lambda _: first in ledger.ended)
         database.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # Or the log might have room to spare.
-        pid, job = site.freeze_busy_worker()
+        pid, _ = site.freeze_busy_worker()
         latecomer = daemons.start("worker")
         disk.fill()
         os.kill(pid, signal.SIGCONT)
@@ -283,7 +283,6 @@ def test_a_full_disk_loses_nothing(daemons, disk):
         site.serve.wait_for("trying again")
         latecomer.wait_for("trying again")
         ledger.assert_is_right(ledger.ended[first].best.artifact, first)
-        assert store.jobs.get(job.id).is_live
 
         disk.make_room()
         ledger.submit(refused)

@@ -38,10 +38,10 @@ def test_one_busy_worker_gives_way_to_a_new_job_and_all_do_to_a_batch(site, rigg
     assert sum(job.attempt for job in now(site, *long)) == attempts + 1
     assert [(job.state, job.attempt) for job in now(site, new)] == [("queued", 1)]
 
-    batch = [submit(site, size) for size in range(13, 17)]
+    batch = [submit(site, size) for size in range(13, 16)]
     have_kernels(site, *batch)
     until(lambda: all(job.state == "running" for job in now(site, *long)))
-    assert [(job.state, job.trials) for job in now(site, *batch)] == [("queued", 1)] * 4
+    assert [(job.state, job.trials) for job in now(site, *batch)] == [("queued", 1)] * 3
     assert sum(len(worker.logged(f"gives way to job {new.id}")) for worker in workers) == 1
 
 

@@ -111,17 +111,8 @@ def test_imported_schedules_are_tried_and_revoked_kernels_are_replaced(site, rig
     assert "so is this; upgrade the workers" in job.error
 
 
-def test_an_idle_worker_rebuilds_what_an_older_compiler_made(site, rigged_worker):
-    site.plant("middling")
-    rigged_worker(endless=False)
-    job = ends(site, until(lambda: next((job for job in site.jobs() if job.starts), None)))
-    assert (job.state, job.error) == ("succeeded", None)
-    assert rigged.name_of(job.best.schedule) == "middling"
-
-
-def test_a_winner_keeps_its_place_when_its_trial_process_is_killed(site, rigged_worker):
+def test_an_idle_worker_checks_an_older_compilers_winner_which_outlives_a_killed_trial_process(site, rigged_worker):
     winner = site.plant("fast")
-    job = site.submit()
     rigged_worker(
         """
 from loopwright_workers.trials.runner import Runner
@@ -135,6 +126,6 @@ Runner.check = killed_once
 """,
         endless=False,
     )
-    job = ends(site, job)
+    job = ends(site, until(lambda: next((job for job in site.jobs() if job.starts), None)))
     assert (job.state, job.failures, job.best.artifact) == ("succeeded", {}, winner.artifact)
     assert site.store.revocations.of(winner.artifact) is None

@@ -31,13 +31,18 @@ class Outages:
         """Call until the database answers. Once the worker has been told to stop, only for a few seconds more."""
         while True:
             try:
-                return call()
+                answer = call()
             except DatabaseUnavailableError as error:
                 if self._should_stop():
                     self._gives_up_at = min(self._gives_up_at, time.monotonic() + _PARTING_SECONDS)
                 if time.monotonic() > self._gives_up_at:
                     raise
                 self.wait_after(error)
+            else:
+                if self._cause is not None:
+                    self._cause = None
+                    _log.info("the database answers again")
+                return answer
 
     def wait_after(self, error: Exception) -> None:
         if str(error) != self._cause:
@@ -51,6 +56,4 @@ class Outages:
 
     def end(self) -> None:
         """Call this when a whole round has worked: a full disk may still take the small writes that claim a job."""
-        if self._cause is not None:
-            _log.info("working again")
-        self._wait_seconds, self._cause = _FIRST_WAIT_SECONDS, None
+        self._wait_seconds = _FIRST_WAIT_SECONDS
