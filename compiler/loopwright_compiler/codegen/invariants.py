@@ -5,8 +5,7 @@ LLVM's code generator moves arithmetic out of loops, but no load out of a loop t
 
 from collections.abc import Iterator
 
-from loopwright_compiler.ir import build
-from loopwright_compiler.ir.expr import Buffer, Const, Expr, Fold, Var
+from loopwright_compiler.ir.expr import Buffer, Const, Expr, Var
 from loopwright_compiler.ir.stmt import (
     Allocate,
     Block,
@@ -19,6 +18,7 @@ from loopwright_compiler.ir.stmt import (
     children,
     statements,
 )
+from loopwright_compiler.ir.walk import sure_nodes
 
 
 def changed_buffers(body: Stmt) -> frozenset[Buffer]:
@@ -30,15 +30,11 @@ def invariants(body: Stmt, varying: frozenset[Var], changed: frozenset[Buffer]) 
     """The largest expressions that read memory, that every step is sure to evaluate, and that no step changes."""
     match body:
         case Store(writes):
-            pending, seen = [write.value for write in reversed(writes)], set[Expr]()
-            while pending:
-                expr = pending.pop()
-                if expr.buffers and expr not in seen:
-                    seen.add(expr)
-                    if varying.isdisjoint(expr.variables) and changed.isdisjoint(expr.buffers):
-                        yield expr
-                    elif not isinstance(expr, Fold):
-                        pending += expr.children[:1] if build.is_op(expr, "select") else expr.children[::-1]
+            yield from sure_nodes(
+                [write.value for write in writes],
+                lambda expr: expr.buffers,
+                lambda expr: varying.isdisjoint(expr.variables) and changed.isdisjoint(expr.buffers),
+            )
         case Let(variable, _, _, inner) | Lanes(variable, _, Const(), inner):
             yield from invariants(inner, varying | {variable}, changed)
         case Block() | Allocate() | Produce():

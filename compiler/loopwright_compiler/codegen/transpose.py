@@ -10,9 +10,9 @@ from typing import Final
 from loopwright_compiler.codegen.lanes import Storage, Vector
 from loopwright_compiler.codegen.memory import Address
 from loopwright_compiler.codegen.text import Function, Value
-from loopwright_compiler.ir import build
-from loopwright_compiler.ir.expr import ZERO, Buffer, Const, Expr, Fold, Load
-from loopwright_compiler.ir.stmt import Block, Lanes, Stmt, Store
+from loopwright_compiler.ir.expr import ZERO, Buffer, Const, Expr, Load
+from loopwright_compiler.ir.stmt import Lanes, Stmt, stored_values
+from loopwright_compiler.ir.walk import sure_nodes
 
 _SHUFFLE_BYTES: Final = 16
 """Shuffles are cheap within pieces of a register that are this long."""
@@ -68,17 +68,12 @@ class Neighbours:
                             yield same, known
 
 
-def _certain_loads(body: Stmt, buffer: Buffer) -> Iterator[Load]:
-    parts = body.statements if isinstance(body, Block) else (body,)
-    pending = [write.value for part in parts if isinstance(part, Store) for write in part.writes]
-    seen: set[Expr] = set()
-    while pending:
-        expr = pending.pop()
-        if buffer in expr.buffers and expr not in seen and not isinstance(expr, Fold):
-            seen.add(expr)
-            if isinstance(expr, Load) and expr.buffer is buffer:
-                yield expr
-            pending += expr.children[:1] if build.is_op(expr, "select") else expr.children
+def _certain_loads(body: Stmt, buffer: Buffer) -> Iterator[Expr]:
+    return sure_nodes(
+        stored_values(body),
+        lambda expr: buffer in expr.buffers,
+        lambda expr: isinstance(expr, Load) and expr.buffer is buffer,
+    )
 
 
 def load_columns(function: Function, address: Address, possible: tuple[bool, ...], run: range) -> list[Value]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import inf
+from operator import is_
 from typing import Final, Literal, TypeAlias, assert_never
 
 from loopwright_compiler.ir.expr import TRUE, Buffer, Const, Expr, Reducer, Var
@@ -212,15 +213,22 @@ def children(statement: Stmt) -> tuple[Stmt, ...]:
 
 
 def map_children(statement: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    """Gives the statement itself if nothing changes, which spares a copy and a second verification."""
     match statement:
         case Store() | Prefetch() | Barrier() | AllReduce() | Copy() | Commit() | Wait():
             return statement
         case Block(statements):
-            return block([change(part) for part in statements])
+            return _unless_same(block([change(part) for part in statements]), statement)
         case If(condition, then, otherwise):
-            return when(condition, change(then), change(otherwise))
+            return _unless_same(when(condition, change(then), change(otherwise)), statement)
     body = change(statement.body)
-    return body if is_nothing(body) else replace(statement, body=body)
+    return body if is_nothing(body) else statement if body is statement.body else replace(statement, body=body)
+
+
+def _unless_same(new: Stmt, old: Block | If) -> Stmt:
+    if type(new) is not type(old) or len(parts := children(new)) != len(children(old)):
+        return new
+    return old if all(map(is_, parts, children(old))) else new
 
 
 def statements(root: Stmt) -> Iterator[Stmt]:
@@ -268,9 +276,10 @@ def map_expressions(statement: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
         case If(condition):
             return replace(statement, condition=change(condition))
         case For(_, start, stop):
-            return replace(statement, start=change(start), stop=change(stop))
-        case Lanes(_, _, count):
-            return replace(statement, count=change(count))
+            first, last = change(start), change(stop)
+            return statement if first is start and last is stop else replace(statement, start=first, stop=last)
+        case Lanes(variable, width, count, body):
+            return Lanes(variable, width, change(count), body)
         case Let(_, value, stop):
             return replace(statement, value=change(value), stop=change(stop))
         case AllReduce(_, indices) | Prefetch(_, indices):
@@ -282,6 +291,12 @@ def map_expressions(statement: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             return statement
         case _:
             assert_never(statement)
+
+
+def stored_values(body: Stmt) -> list[Expr]:
+    """What it writes under no loop or branch of its own."""
+    parts = body.statements if isinstance(body, Block) else (body,)
+    return [write.value for part in parts if isinstance(part, Store) for write in part.writes]
 
 
 def buffers_read(statement: Stmt) -> frozenset[Buffer]:

@@ -20,6 +20,25 @@ def nodes(roots: Iterable[Expr]) -> Iterator[Expr]:
             pending.extend(node.children[::-1])
 
 
+def sure_nodes(
+    roots: Iterable[Expr], wanted: Callable[[Expr], object], is_end: Callable[[Expr], object]
+) -> Iterator[Expr]:
+    """The outermost nodes that are an end, of those that evaluating `roots` is sure to come to, from left to right.
+
+    The walk keeps to `wanted` nodes. It enters no reduction, and of a `select` only the condition.
+    """
+    seen: set[Expr] = set()
+    pending = list(roots)[::-1]
+    while pending:
+        node = pending.pop()
+        if node not in seen and wanted(node):
+            seen.add(node)
+            if is_end(node):
+                yield node
+            elif not isinstance(node, Fold):
+                pending.extend(node.children[:1] if build.is_op(node, "select") else node.children[::-1])
+
+
 def with_children(expr: Expr, children: Sequence[Expr]) -> Expr:
     effort.check()
     operands = tuple(children)

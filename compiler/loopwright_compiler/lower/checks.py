@@ -2,7 +2,8 @@
 
 from itertools import groupby
 
-from loopwright_compiler.ir.expr import FAULT_FLAG, Const, Expr, Fold, Op
+from loopwright_compiler.ir.build import is_op
+from loopwright_compiler.ir.expr import FAULT_FLAG, Const, Expr, Op
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.stmt import (
     Block,
@@ -10,14 +11,14 @@ from loopwright_compiler.ir.stmt import (
     Lanes,
     Launch,
     Stmt,
-    Store,
     block,
     buffers_written,
     map_children,
     map_expressions,
     statements,
+    stored_values,
 )
-from loopwright_compiler.ir.walk import rewriter
+from loopwright_compiler.ir.walk import rewriter, sure_nodes
 
 
 def share_checks(root: Stmt, facts: Facts) -> Stmt:
@@ -40,21 +41,13 @@ def _first_check(statement: Stmt) -> Expr | None:
     """A test of an index from data that the statement is sure to make, and that is the same in all its lanes."""
     if not isinstance(statement, Lanes) or not isinstance(statement.count, Const) or statement.count.value < 1:
         return None
-    parts = statement.body.statements if isinstance(statement.body, Block) else (statement.body,)
-    pending = [write.value for part in parts if isinstance(part, Store) for write in part.writes]
-    seen: set[Expr] = set()
-    while pending:
-        expr = pending.pop()
-        if FAULT_FLAG in expr.buffers and expr not in seen and not isinstance(expr, Fold):
-            seen.add(expr)
-            match expr:
-                case Op("select", (test, _, _)) if test.from_data and statement.variable not in test.variables:
-                    return test
-                case Op("select", (test, _, _)):
-                    pending.append(test)
-                case _:
-                    pending += expr.children
-    return None
+
+    def is_check(expr: Expr) -> bool:
+        tests = expr.children[:1] if is_op(expr, "select") else ()
+        return any(test.from_data and statement.variable not in test.variables for test in tests)
+
+    checks = sure_nodes(stored_values(statement.body), lambda expr: FAULT_FLAG in expr.buffers, is_check)
+    return next((check.children[0] for check in checks), None)
 
 
 def _changes(run: Stmt, test: Expr) -> bool:

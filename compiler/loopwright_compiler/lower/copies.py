@@ -7,7 +7,20 @@ from typing import Final, NamedTuple
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FALSE, TRUE, Const, Expr, Load, Op
 from loopwright_compiler.ir.facts import Facts
-from loopwright_compiler.ir.stmt import Copy, If, Lanes, Produce, Region, Stmt, Store, Write, block, children, when
+from loopwright_compiler.ir.stmt import (
+    Copy,
+    If,
+    Lanes,
+    Produce,
+    Region,
+    Stmt,
+    Store,
+    Write,
+    block,
+    children,
+    statements,
+    when,
+)
 from loopwright_compiler.ir.walk import substitute
 from loopwright_compiler.lower.tidy import map_inside, tidy_at
 
@@ -22,9 +35,16 @@ class _Element(NamedTuple):
 
 
 def make_copies(root: Stmt, facts: Facts) -> Stmt:
-    if isinstance(root, Produce) and root.timing == "asynchronous":
-        return _as_copies(root, facts)
-    return map_inside(root, facts, make_copies)
+    has_fills = any(map(_is_asynchronous, statements(root)))
+    return _make_copies(root, facts) if has_fills else root
+
+
+def _is_asynchronous(statement: Stmt) -> bool:
+    return isinstance(statement, Produce) and statement.timing == "asynchronous"
+
+
+def _make_copies(root: Stmt, facts: Facts) -> Stmt:
+    return _as_copies(root, facts) if _is_asynchronous(root) else map_inside(root, facts, _make_copies)
 
 
 def can_be_copies(fill: Stmt, lanes: Lanes | None = None) -> bool:

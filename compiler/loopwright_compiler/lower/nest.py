@@ -178,7 +178,8 @@ class Nest:
 
     def _bound_loop(self, loop: Loop, frontier: Frontier, body: Body) -> Stmt:
         assert loop.mark is not None
-        variable, extent = loop.variable, frontier.place.largest(loop.stop)
+        # A constant bound is worth some idle threads, but not the idle blocks of a range's largest size.
+        variable, extent = loop.variable, frontier.place.largest(loop.stop, rounds_sizes=bool(loop.mark.thread_indices))
         if extent is None:
             raise refusal(
                 f"the length of {variable.label} comes from tensor values, so a launch cannot be sized for it; split it"

@@ -68,10 +68,15 @@ def lower(schedule: Schedule, machine: Machine, passes: Sequence[Pass] = PASSES)
 
 
 def _through(passes: Sequence[Pass], body: Stmt, pipeline: Pipeline, tensors: frozenset[Buffer]) -> Stmt:
-    for run_pass in (lambda statement, _: statement, *passes):
-        body = run_pass(body, pipeline.facts)
+    def verify(maker: str) -> None:
         for violation in violations(body, frozenset(pipeline.sizes), frozenset(pipeline.scalars), tensors):
-            raise CompilerBug(f"after {run_pass.__name__}: {violation}")
+            raise CompilerBug(f"after {maker}: {violation}")
+
+    verify("realizing")
+    for run_pass in passes:
+        before, body = body, run_pass(body, pipeline.facts)
+        if body is not before:
+            verify(run_pass.__name__)
     return body
 
 

@@ -49,10 +49,11 @@ class Place:
         loops = self.loops and (*self.loops[:-1], replace(self.loops[-1], guards=(*self.loops[-1].guards, condition)))
         return replace(self, facts=self.facts.assume(condition), loops=loops)
 
-    def largest(self, extent: Expr, limit: Expr | None = None) -> Expr | None:
+    def largest(self, extent: Expr, limit: Expr | None = None, *, rounds_sizes: bool = True) -> Expr | None:
         """A bound on `extent` here, in terms of sizes only. A small constant, if possible, for constant strides."""
         ceiling = self.facts.upper(extent)
-        if isinstance(ceiling, int) and (ceiling <= _LARGEST_ROUNDED_UP or isinstance(extent, Const)):
+        may_round = rounds_sizes or extent.from_data or any(loop.variable in extent.variables for loop in self.loops)
+        if isinstance(ceiling, int) and ((may_round and ceiling <= _LARGEST_ROUNDED_UP) or isinstance(extent, Const)):
             return Const(max(ceiling, 0))
         symbolic = Iterations({loop.variable: loop.span for loop in self.loops}, self.sizes).highest(extent)
         bounds = [bound for bound in (symbolic, limit) if bound is not None]

@@ -87,10 +87,10 @@ class _Tidying:
                     steps = [start + step for step in range(int(max(longest, 0)))]
                     return block([self._step(variable, step, stop, body, facts) for step in steps])
                 statement = replace(statement, start=start, stop=stop)
-            case Lanes(_, _, count):
+            case Lanes(variable, width, count, body):
                 if facts.upper(count) <= 0:
                     return NOTHING
-                statement = replace(statement, count=pinned(count, facts))
+                statement = Lanes(variable, width, pinned(count, facts), body)
             case Let(variable, value, _, body):
                 if isinstance(value, Const) or (
                     isinstance(value, Var) and value not in (*BLOCK_INDICES, *THREAD_INDICES)

@@ -15,7 +15,7 @@ from loopwright_compiler.codegen.values import Values
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Buffer, Const, Expr, Fold, Op, Sum, Var
 from loopwright_compiler.ir.facts import Facts
-from loopwright_compiler.ir.walk import nodes
+from loopwright_compiler.ir.walk import nodes, sure_nodes
 from loopwright_compiler.language.tree import INDEX
 from loopwright_runtime.dtypes import BF16, F32, I32, DType
 from loopwright_runtime.target import InstructionSet
@@ -74,15 +74,9 @@ class ThreadValues(Values):
 
     def _certain_selects(self, exprs: Sequence[Expr]) -> Iterator[Expr]:
         """Those that read memory, and that evaluating the expressions is sure to come to."""
-        pending, seen = list(exprs)[::-1], set[Expr]()
-        while pending:
-            node = pending.pop()
-            if node.buffers and node not in seen and not isinstance(node, Fold) and not self._emitted(node):
-                seen.add(node)
-                if build.is_op(node, "select"):
-                    yield node
-                else:
-                    pending += node.children[::-1]
+        return sure_nodes(
+            exprs, lambda node: node.buffers and not self._emitted(node), lambda node: build.is_op(node, "select")
+        )
 
     def _branch(self, condition: Expr, selects: list[Expr]) -> None:
         function = self.function
