@@ -38,8 +38,16 @@ CAPPED = """def capped(X: f32[B, D], W: f32[D, K], cap: f32 = 3.0) -> f32[B, D]:
     Y[b, d] = X[b, d] * S[d]
     return Y
 """
+GROUPED = """def grouped(X: f32[2 * C, W], F: f32[32, C]) -> f32[32, W]:
+    Y[k, x] = sum(X[k // 16 * C + c, x] * F[k, c] for c in range(C))
+    return Y
+"""
 
 CASES = {
+    "groups": (GROUPED, {"C": 29, "W": 5}, ["F"], ["split(k, 16)", "vectorize(k_in)"]),
+    "shared table": (example("rotary.op"), {"B": 1, "H": 6, "L": 19, "D": 4}, [], ["h_in, d"]),
+    "padded window": (example("depthwise.op"), {"N": 1, "C": 3, "H": 9, "W": 19}, ["F"], ["P.inline()"]),
+    "small stages": (example("layernorm.op"), {"M": 5, "N": 700}, [], ["Mean.inline()", "Var.inline()"]),
     "next row": (example("softmax.op"), {"M": 41, "N": 27}, [], ["E.prefetch(X, i, "]),
     "picked rows": (example("embedding_bag.op"), {"V": 9, "D": 21, "B": 7, "L": 5}, [], ["prefetch(Table, b, "]),
     "many rows": (example("argmax.op"), {"R": 11, "Z": 1, "Y": 3, "X": 45}, [], ["prefetch(A, x, "]),

@@ -1,9 +1,10 @@
 """The rules for a stage's own loops: its tile, the walk over tiles, unrolling, and where the reduction goes."""
 
 from dataclasses import replace
-from math import ceil
+from math import ceil, prod
 from typing import Final
 
+from loopwright_compiler.ir.expr import Var
 from loopwright_runtime.target import Target
 from loopwright_tuner.blocks import length_of_piece
 from loopwright_tuner.costs import Costs
@@ -24,7 +25,7 @@ class Arranger:
         name, weight = profile.stage.name, self._costs.weight(profile)
         tiles = self._costs.tiles(profile, region)
         if profile.stage.reduction is None:
-            return self._pointwise(profile, tiles)
+            return self._pointwise(profile, region, tiles)
         tile, lengths = self._draft.choose(name, "tile", tiles, 3 * weight), profile.lengths_of(region)
         steps = {axis: tile.length(axis) for axis in profile.stage.axes}
         arrangement = self._unrolled(profile, Arrangement(tile, steps))
@@ -32,18 +33,38 @@ class Arranger:
             arrangement = replace(arrangement, vector_first=self._draft.choose(name, "order", [False, True], weight))
         return replace(arrangement, chunk=self._chunk(profile, tile))
 
-    def _pointwise(self, profile: Profile, tiles: list[Tile]) -> Arrangement:
+    def _pointwise(self, profile: Profile, region: Region, tiles: list[Tile]) -> Arrangement:
         name, weight, vector = profile.stage.name, self._costs.weight(profile), tiles[0].vector
         across = self._costs.models[name].reads.axis_across(vector)
         if across is None or vector is None:
             tile = self._draft.choose(name, "tile", tiles[:4], weight)
-            return Arrangement(tile, {axis: 1 for axis in profile.stage.axes if axis is not tile.vector})
+            steps = {axis: 1 for axis in profile.stage.axes if axis is not tile.vector}
+            if (sharing := self._axis_that_shares(profile, region, tile)) is not None:
+                steps[sharing] = self._draft.choose(name, "sharers", [4, 1, 2], weight)
+            return Arrangement(tile, steps)
         # A transposition goes in squares, so that a cache line is used up before it is evicted.
         sides = [16, 8, 4] if profile.work <= 4 and not self._draft.pipeline.sizes else [4, 8]
         squares = [Tile(vector, tiles[0].lanes, vectors, across, rows) for rows in sides for vectors in (1, 2)]
         tile = self._draft.choose(name, "tile", squares, weight)
         steps = {axis: tile.length(axis) for axis in profile.stage.axes}
         return Arrangement(tile, steps, vector_first=self._draft.choose(name, "order", [False, True], weight))
+
+    def _axis_that_shares(self, profile: Profile, region: Region, tile: Tile) -> Var | None:
+        """An outer axis whose steps all go through one table of short rows that is too large for the first cache.
+
+        A few of them can take each row together, as the heads of a model do with a table of positions.
+        """
+        axes, lengths = profile.stage.axes, profile.lengths_of(region)
+        for access in profile.accesses:
+            moving = [axis for axis in axes if axis in access.variables]
+            if len(moving) < 2 or moving[-1] is not tile.vector:
+                continue
+            row_bytes = lengths[moving[-1]] * access.buffer.dtype.bytes
+            if 4 * row_bytes <= self._target.l1_bytes < row_bytes * prod(lengths[axis] for axis in moving[:-1]):
+                outer = [axis for axis in axes[: axes.index(moving[-2])] if axis not in moving and lengths[axis] >= 4]
+                if outer:
+                    return outer[-1]
+        return None
 
     def _unrolled(self, profile: Profile, arrangement: Arrangement) -> Arrangement:
         name, tile, weight = profile.stage.name, arrangement.tile, self._costs.weight(profile)

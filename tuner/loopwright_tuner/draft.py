@@ -83,3 +83,11 @@ class Draft:
         names = self.new_loop(stage, outer), self.new_loop(stage, inner)
         self.write(f"{names[0]}, {names[1]} = {stage}.split({loop}, {factor})")
         return names
+
+    def fuse(self, stage: str, loops: Sequence[str], wanted: str) -> str:
+        """One loop for any number of adjacent ones. For none, it is a new outermost loop of one step."""
+        if len(loops) == 1:
+            return loops[0]
+        fused = self.new_loop(stage, wanted)
+        self.write(f"{fused} = {stage}.fuse({', '.join(loops)})")
+        return fused

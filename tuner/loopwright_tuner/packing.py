@@ -10,7 +10,7 @@ from loopwright_tuner.reads import Packing
 from loopwright_tuner.structure import Profile
 from loopwright_tuner.tiles import Tile
 
-_COLUMNS_TRANSPOSED: Final = 8
+_COLUMNS_PACKED_AT_ONCE: Final = 8
 
 
 def working_type(buffer: Buffer, tile: Tile) -> DType | None:
@@ -37,15 +37,15 @@ def write_panels(
     draft.write(f"{name}.layout({', '.join([*outside, panel, *inside, *lanes])})")
     is_vector, columns = packing.axis is tile.vector, list[str]()
     if is_vector and not is_once and inside[-1:] == labels[-1:]:
-        inside[-1], *columns = draft.split(name, inside[-1], _COLUMNS_TRANSPOSED, "square", "column")
+        inside[-1], *columns = draft.split(name, inside[-1], _COLUMNS_PACKED_AT_ONCE, "square", "column")
     # A source whose rows run along the panels is read row by row, and any other panel by panel.
     order = [*outside, *inside, panel] if packing.dimension == len(labels) - 1 else [*outside, panel, *inside]
     draft.write(f"{name}.reorder({', '.join([*order, *lanes, *columns])})")
-    draft.write(f"{name}.{'vectorize' if is_vector else 'unroll'}({_fused(draft, name, lanes, 'lanes')})")
+    draft.write(f"{name}.{'vectorize' if is_vector else 'unroll'}({draft.fuse(name, lanes, 'lanes')})")
     for column in columns:
         draft.write(f"{name}.unroll({column})")
     if is_parallel:
-        draft.write(f"{name}.parallel({_fused(draft, name, order[: len(outside) + 1], 'task')})")
+        draft.write(f"{name}.parallel({draft.fuse(name, order[: len(outside) + 1], 'task')})")
 
 
 def write_rows(draft: Draft, name: str, *, is_parallel: bool) -> None:
@@ -53,12 +53,4 @@ def write_rows(draft: Draft, name: str, *, is_parallel: bool) -> None:
     *outer, last = [axis.label for axis in draft.stage(name).axes]
     draft.write(f"{name}.vectorize({last})")
     if is_parallel and outer:
-        draft.write(f"{name}.parallel({_fused(draft, name, outer, 'task')})")
-
-
-def _fused(draft: Draft, name: str, loops: list[str], wanted: str) -> str:
-    if len(loops) == 1:
-        return loops[0]
-    fused = draft.new_loop(name, wanted)
-    draft.write(f"{fused} = {name}.fuse({', '.join(loops)})")
-    return fused
+        draft.write(f"{name}.parallel({draft.fuse(name, outer, 'task')})")

@@ -4,6 +4,7 @@ from collections.abc import Container
 from math import prod
 from typing import Final
 
+from loopwright_compiler.ir.build import is_op
 from loopwright_runtime.errors import ScheduleError
 from loopwright_runtime.target import Target
 from loopwright_tuner.draft import Draft
@@ -11,11 +12,19 @@ from loopwright_tuner.structure import Graph, Profile, profile_of
 from loopwright_tuner.tiles import TileModel
 
 _INSTRUCTIONS_TO_STORE: Final = 3
+_INSTRUCTIONS_TO_GUARD: Final = 0.3
+"""For a test of indices, as in padding. Partitioning leaves it only at the borders."""
+_NEGLIGIBLE_SHARE: Final = 0.01
 _LARGEST_INLINED: Final = 400
 _TERMS_WORTH_A_THREAD: Final = 1 << 15
 
 
-def inline_cheap_stages(draft: Draft, to_store: float = _INSTRUCTIONS_TO_STORE, kept: Container[str] = ()) -> None:
+def inline_cheap_stages(
+    draft: Draft,
+    to_store: float = _INSTRUCTIONS_TO_STORE,
+    to_guard: float = _INSTRUCTIONS_TO_GUARD,
+    kept: Container[str] = (),
+) -> None:
     """A stage is inlined if computing it at each read costs less than storing it. Where that is close, it is a knob."""
     for name in reversed(Graph(draft.stages, draft.pipeline).profiles):
         stage = draft.stage(name)
@@ -28,7 +37,10 @@ def inline_cheap_stages(draft: Draft, to_store: float = _INSTRUCTIONS_TO_STORE, 
         reads = [(reader, access) for reader in readers for access in reader.accesses if access.buffer in stage.buffers]
         uses = sum(_evaluations(reader, access.variables) for reader, access in reads) / profile.points
         each = profile.work + len(profile.accesses)
-        inlined, stored = uses * max(each - 1, 0.1), each + to_store
+        guards = sum(is_op(value, "select") and not value.children[0].from_data for value in stage.values)
+        inlined, stored = uses * max(each - 1 - guards * (1 - to_guard), 0.1), each + to_store
+        # A small stage wants many of its points at a time, and so pulls its producers out of their readers' loops.
+        stored += _NEGLIGIBLE_SHARE * sum(reader.points * reader.terms for reader in readers) / profile.points
         if inlined > 8 * stored or len(reads) * each > _LARGEST_INLINED:
             continue
         options = [True] if uses <= 1 and len(reads) == 1 else [inlined <= stored, inlined > stored]

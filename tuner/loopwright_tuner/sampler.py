@@ -19,6 +19,7 @@ from threadpoolctl import ThreadpoolController
 
 from loopwright_tuner.experience import Experience, Observation, starting_points
 from loopwright_tuner.moves import Move
+from loopwright_tuner.options import likeness
 from loopwright_tuner.space import Identity, Point, Space, Values, identity
 from loopwright_tuner.surrogate import Surrogate, Vocabulary
 
@@ -29,7 +30,8 @@ VALUES: Final = "values"
 SCHEDULE: Final = "schedule"
 """The attributes by which a trial says what its parameters came to. Its value is its cost, or infinity if it failed."""
 
-_RUNNERS_UP: Final = 2
+_RUNNERS_UP: Final = 4
+_SAME_KIND: Final = 0.6
 _OWN_TRIALS: Final = 160
 _NEARBY_TRIALS: Final = 80
 _LEADERS: Final = 8
@@ -77,9 +79,18 @@ class GuidedSampler(BaseSampler):
         return self._random.random()
 
     def _runners_up(self) -> list[Values]:
-        """The model's next best points: its next options where it expects the choice to matter most."""
-        knobs = sorted(self._default.knobs, key=lambda knob: -knob.weight)[:1]
-        return [{knob.name: option} for knob in knobs for option in knob.options[1 : 1 + _RUNNERS_UP]]
+        """Where the model expects the choice to matter most: its next option, and its best of some other kinds.
+
+        It ranks a kind's variants well, and errs between kinds.
+        """
+        wishes: list[Values] = []
+        for knob in sorted(self._default.knobs, key=lambda knob: -knob.weight)[:1]:
+            picked = list(knob.options[:2])
+            for option in knob.options[2:]:
+                if all(likeness(option, other) < _SAME_KIND for other in picked):
+                    picked.append(option)
+            wishes += [{knob.name: option} for option in picked[1 : 1 + _RUNNERS_UP]]
+        return wishes
 
     def _choose(self, trials: Sequence[FrozenTrial]) -> Point | None:
         tried = {identity(trial.user_attrs[VALUES]) for trial in trials}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from math import prod
+from math import gcd, prod
 from typing import Final, TypeAlias
 
 import numpy as np
@@ -21,6 +21,7 @@ from loopwright_compiler.pipeline.stage import Pipeline, Stage
 NOMINAL_SIZE: Final = 240
 """What the model takes a symbolic size to be, and a loop whose length comes from data to be a tenth of."""
 
+_SHORTEST_GROUP: Final = 8
 _INSTRUCTIONS: Final = {
     "div": 8, "sqrt": 10, "rsqrt": 18, "floordiv": 8, "mod": 10, "exp": 13, "log": 18, "log1p": 22, "tanh": 18,
     "erf": 20, "sigmoid": 22, "sin": 30, "cos": 30, "pow": 4, "min": 2, "max": 2, "bitcast": 0,
@@ -136,9 +137,33 @@ class Profile:
     def accesses(self) -> list[Access]:
         loads = {(node.buffer, node.children): node for node in nodes(self.stage.expressions) if isinstance(node, Load)}
         return [
-            Access(load.buffer, tuple(map(self._index, load.children)), load.variables.intersection(self.extents))
+            Access(
+                load.buffer,
+                tuple(map(self._index, load.children)),
+                load.variables.intersection(self.extents).difference(self._groups_in(load)),
+            )
             for load in loads.values()
         ]
+
+    @cached_property
+    def groups(self) -> dict[Var, int]:
+        """The axes along which some operand changes only once in so many steps, as in a convolution with groups.
+
+        A tile that divides that number shares the operand, so its access counts as not moving with the axis.
+        """
+        groups: dict[Var, int] = {}
+        for load in [node for node in nodes(self.stage.expressions) if isinstance(node, Load)]:
+            groups |= {axis: gcd(length, groups.get(axis, 0)) for axis, length in self._groups_in(load).items()}
+        return {axis: length for axis, length in groups.items() if length < self.extents[axis]}
+
+    def _groups_in(self, load: Load) -> dict[Var, int]:
+        groups: dict[Var, int] = {}
+        for axis in self.stage.axes if self.lengths and not any(index.from_data for index in load.children) else ():
+            users = [node for node in nodes([load]) if axis in set(node.children)]
+            match users:
+                case [Op("floordiv", (_, Const(length)))] if length % _SHORTEST_GROUP == 0:
+                    groups[axis] = int(length)
+        return groups
 
     def _index(self, expr: Expr) -> Index:
         variables = [variable for variable in self.extents if variable in expr.variables]

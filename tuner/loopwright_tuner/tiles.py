@@ -21,6 +21,7 @@ _LONGEST_ROW: Final = 32
 _PORTS: Final = 2
 _ISSUE_WIDTH: Final = 5
 _LATENCY: Final = 4
+_WAYS: Final = 8
 _BYTES_PER_CYCLE_FROM_L2: Final = 20
 
 
@@ -62,7 +63,9 @@ class TileModel:
 
     def ranked(self, extents: Mapping[Var, float], count: int) -> list[Tile]:
         """The best tiles for a region, and with them the best of each other kind that is not far behind."""
-        costs = {tile: self.cycles(tile, extents) for tile in self._candidates(extents)}
+        groups = self.profile.groups.items()
+        tiles = [tile for tile in self._candidates(extents) if not any(n % tile.length(axis) for axis, n in groups)]
+        costs = {tile: self.cycles(tile, extents) for tile in tiles}
         order = sorted(costs, key=costs.__getitem__)
         firsts = {(tile.vector, tile.row_axis): tile for tile in reversed(order)}.values()
         kinds = [tile for tile in order if tile in firsts and costs[tile] <= 3 * costs[order[0]]]
@@ -136,12 +139,11 @@ class TileModel:
         panel = vectors * tile.lanes * profile.terms * sum(buffer.dtype.bytes for buffer in packed)
         if panel > self._target.l1_bytes and rows > 1:
             step = max(step, panel / profile.terms / _BYTES_PER_CYCLE_FROM_L2)
-        # Each row of a tile is a stream of its own, and the prefetcher follows only so many.
-        step *= (
-            1
-            + 0.02 * max(rows - 6, 0)
-            + 0.03 * (rows - 1) * all(tile.row_axis in a.variables for a in profile.accesses)
-        )
+        # Each row of a tile is a stream of its own, and the prefetcher follows only so many. Rows that share no
+        # operand gain nothing once they hide the latency, and past the first cache's ways they may evict each other.
+        shares_nothing = all(tile.row_axis in access.variables for access in profile.accesses)
+        crowding = max(rows - _WAYS, 0) * (tile.row_axis not in stage.axes[-1:])
+        step *= 1 + 0.02 * max(rows - 6, 0) + (0.03 * (rows - 1) + 0.15 * crowding) * shares_nothing
         if tile.vector in stage.axes and tile.row_axis in stage.axes[-1:] and self.lanes % tile.rows:
             step *= 1.02  # An epilogue's vectors run along the rows, and would not line up with the tiles.
         stores = vectors * rows * (1 if tile.vector is None or tile.vector in stage.axes[-1:] else 6 * tile.lanes)

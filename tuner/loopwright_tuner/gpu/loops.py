@@ -27,11 +27,7 @@ class Loops:
             self._order = [next(incoming) if loop in loops else loop for loop in self._order]
 
     def fuse(self, loops: Sequence[str], wanted: str) -> str:
-        """One loop for any number of adjacent ones. For none, it is a new outermost loop of one step."""
-        if len(loops) == 1:
-            return loops[0]
-        fused, place = self._draft.new_loop(self.name, wanted), self._order.index(loops[0]) if loops else 0
-        self._draft.write(f"{fused} = {self.name}.fuse({', '.join(loops)})")
+        fused, place = self._draft.fuse(self.name, loops, wanted), self._order.index(loops[0]) if loops else 0
         self._order[place : place + len(loops)] = [fused]
         return fused
 

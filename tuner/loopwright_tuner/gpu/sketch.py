@@ -27,7 +27,7 @@ def write_gpu_schedule(draft: Draft, target: GpuTarget) -> None:
     factor_across_blocks(draft, target)
     contractions = stage_contractions(draft)
     copies = [copy for staged in contractions.values() for copy in staged]
-    inline_cheap_stages(draft, _INSTRUCTIONS_TO_STORE, kept=copies)
+    inline_cheap_stages(draft, _INSTRUCTIONS_TO_STORE, to_guard=1, kept=copies)
     _Sketch(draft, contractions, target).write()
 
 

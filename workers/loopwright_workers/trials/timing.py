@@ -39,7 +39,7 @@ _LEAST_WIN_SECONDS: Final = 0.12
 """Wins are few, and a false one is costly: it replaces a better kernel, and misleads the search."""
 
 _CALM_RATIO: Final = 1.25
-"""A pair is calm unless it is this much slower than the quickest quarter, and a race unless its winner is than usual."""
+"""This much slower is disturbed: a pair against the race's quickest quarter, and the winner against its usual time."""
 
 _LOST_AFTER: Final = ((3, 1.05), (5, 1.0), (9, 0.985), (15, 0.975))
 """A race is given up once it has this many pairs, and their median ratio is above this."""
