@@ -126,6 +126,10 @@ class TileModel:
             )
         return cost * (3 if tile.is_paired and tile.vector in access.variables else 1)
 
+    def _gathers(self, vector: Var | None, packed: list[Buffer]) -> bool:
+        direct = [access for access in self.profile.accesses if access.buffer not in packed]
+        return any(self.reads.load_cost(access, vector) > 2 * self.lanes for access in direct)
+
     def _one_tile(self, tile: Tile, vectors: int, rows: int, packed: list[Buffer]) -> float:
         profile, stage = self.profile, self.profile.stage
         loads = sum(
@@ -144,6 +148,8 @@ class TileModel:
         shares_nothing = all(tile.row_axis in access.variables for access in profile.accesses)
         crowding = max(rows - _WAYS, 0) * (tile.row_axis not in stage.axes[-1:])
         step *= 1 + 0.02 * max(rows - 6, 0) + (0.03 * (rows - 1) + 0.15 * crowding) * shares_nothing
+        if stage.reduction and tile.vector in stage.axes and self._gathers(tile.vector, packed):
+            step *= 1 + 0.03 * max(vectors * tile.lanes - _WAYS, 0)  # Then so is each lane.
         if tile.vector in stage.axes and tile.row_axis in stage.axes[-1:] and self.lanes % tile.rows:
             step *= 1.02  # An epilogue's vectors run along the rows, and would not line up with the tiles.
         stores = vectors * rows * (1 if tile.vector is None or tile.vector in stage.axes[-1:] else 6 * tile.lanes)
