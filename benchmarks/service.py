@@ -172,7 +172,7 @@ def measure_pages(small: tuple[Api, Filled], large: tuple[Api, Filled], rounds: 
     print(f"{'page':<48}{'a tenth':>16}{'all':>16}{'ratio':>8}")
     ratios = []
     for (label, *few), (_, *many) in zip(pages(small[1]), pages(large[1]), strict=True):
-        samples = [(time_page(*small, *few), time_page(*large, *many)) for _ in range(rounds)]  # type: ignore[arg-type]
+        samples = [(time_page(*small, *few), time_page(*large, *many)) for _ in range(rounds)]
         sides = [(statistics.median(seconds for seconds, _ in side), side[0][1]) for side in zip(*samples, strict=True)]
         ratios.append(sides[1][0] / sides[0][0])
         cells = "".join(f"{seconds * 1e3:>8.1f} ms ({items:>2})" for seconds, items in sides)

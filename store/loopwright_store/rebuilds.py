@@ -31,7 +31,7 @@ class Rebuilds:
         """
         checked_by = WinnerRow.checked_by
         with self._database.read() as session:
-            # Two ranges of an index, which are empty once all are checked. `!=` would read all of it.
+            # As two ranges, which are empty once all are checked, it lets the database skip most of the index.
             differs = or_(checked_by < compiler_version, checked_by > compiler_version)
             versions = session.scalars(select(checked_by).where(IS_PRESENT, differs).distinct())
             older = [version for version in versions if _rank(version) < _rank(compiler_version)]
