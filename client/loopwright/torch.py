@@ -14,6 +14,7 @@ from typing import Any, Final
 
 import torch
 from numpy import ndarray
+from torch._library.custom_ops import CustomOpDef
 
 from loopwright._torch_shapes import result_shapes
 from loopwright_runtime import signature
@@ -28,7 +29,7 @@ _TENSORS: Final = Tensors(torch)
 _numbers: Final = defaultdict[str, Iterator[int]](itertools.count)
 
 
-def op(kernel: Kernel) -> torch.library.CustomOpDef:
+def op(kernel: Kernel) -> CustomOpDef:
     """A new operator that calls the kernel, and that `torch.compile` can trace, with dynamic shapes too.
 
     It takes the kernel's parameters that are not bound, by position or by name, and has no `out`. It follows the

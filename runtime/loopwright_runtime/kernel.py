@@ -1,16 +1,19 @@
 """A kernel as Python sees it, on any device, and how its code is swapped while it is in use."""
 
+import inspect
 import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Final
 
 from loopwright_runtime import signature
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.caller import Caller
 from loopwright_runtime.header import declaration
 from loopwright_runtime.repertoire import Code, Extent, Loader, Repertoire, Sizes, narrowed
+
+_SIGNATURE: Final = inspect.signature(lambda *positional, out=None, **named: None)
 
 
 class Kernel:
@@ -20,7 +23,7 @@ class Kernel:
     """
 
     # As a slot, `__call__` is each kernel's own function: no method stands before it, and a swap is one assignment.
-    __slots__ = ("__call__", "__weakref__", "_caller", "_family")
+    __slots__ = ("__call__", "__dict__", "__weakref__")
     __call__: Callable[..., Any]
 
     def __init__(
@@ -121,6 +124,7 @@ class Kernel:
         return self._caller.repertoire.general.artifact
 
     def _join(self, family: "Family", caller: Caller) -> None:
+        self.__signature__ = _SIGNATURE  # `inspect` cannot read one from a slot.
         self._family = family
         self._use(caller)
         family._admit(self)

@@ -26,11 +26,12 @@ _SOFT_PAUSE: Final = 1
 
 @cache
 def team_functions() -> tuple[int, ...]:
-    """The addresses for `%Team` in pool.ll. There are none if this PyTorch was built without OpenMP."""
+    """The addresses for `%Team` in pool.ll. There are none if this PyTorch is too old, or has no OpenMP."""
     try:
         # PyTorch makes its OpenMP library global. If another was preloaded, both it and we get that one.
         functions = [LIBC.GOMP_parallel, LIBC.omp_get_thread_num, LIBC.omp_get_num_threads]
         functions.append(ctypes.CDLL(sys.modules[PYTORCH].__file__).torch_get_num_threads)
+        _ = LIBC.omp_pause_resource_all
     except AttributeError:
         return ()
     return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)

@@ -1,4 +1,5 @@
 import gc
+import inspect
 import pickle
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -217,6 +218,7 @@ def test_a_kernel_pickles_with_its_bound_values(kernel):
 
 
 def test_a_kernel_describes_itself(kernel):
+    assert "out" in inspect.signature(kernel).parameters
     assert kernel.schedule == "# by hand\n"
     assert repr(kernel.bind(W=W)) == (
         "<Kernel scale(X: f32[M, N], Ids: i32[M + 1], alpha: f32 = 1.0) -> f32[M, N] "

@@ -65,9 +65,11 @@ def test_kernels_move_to_pytorchs_threads_whenever_it_comes():
 
     for threads in (3, 1):
         torch.set_num_threads(threads)
+        in_child(lambda: print(torch.get_num_threads()))
+        assert torch.get_num_threads() == threads
         in_thread(lambda: print(each_slot_once(5)))
     """
-    assert run_script(HELPERS + script, LOOPWRIGHT_THREADS="2") == ["ours", *["theirs"] * 4, "2", "1"]
+    assert run_script(HELPERS + script, LOOPWRIGHT_THREADS="2") == ["ours", *["theirs"] * 4, *"3211"]
 
 
 def test_a_child_that_is_first_to_load_a_kernel_does_not_wait_for_a_lost_team():

@@ -46,7 +46,7 @@ class Launch:
             resident.is_captured = resident.is_captured or keep_if_captured(resident, stream)
             for slot, copy in resident.inputs:
                 slots[slot] = copy.address
-            prepared = resident.prepared and resident.prepared.address
+            prepared = resident.prepared.address if resident.prepared else None
 
         arguments = sized.pack(*slots)
         if sized.prepared_bytes and prepared is None:
