@@ -31,7 +31,7 @@ def assert_multiplies(kernel, m, k, n):
 def run_script(text, **options):
     Path("script.py").write_text(textwrap.dedent(text))
     finished = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=120, **options)
-    assert (finished.returncode, finished.stderr) == (0, "")
+    assert (finished.returncode, finished.stderr) == (0, ""), finished.stderr
     return finished.stdout
 
 

@@ -49,6 +49,12 @@ class Cache:
         self._write(file_in(self.artifacts, artifact.sha256), artifact.to_bytes())
         self._trim()
 
+    def hold_on_to(self, artifact: Artifact) -> None:
+        if os.access(path := file_in(self.artifacts, artifact.sha256), os.F_OK):
+            self.mark_used(path)
+        else:
+            self.keep(artifact)
+
     def mark_used(self, path: Path) -> None:
         if path.parent in (self.artifacts, self._notes):
             with suppress(OSError):

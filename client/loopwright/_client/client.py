@@ -137,10 +137,12 @@ class Client:
         feeds = [Feed(self._supply, request, job) for request, job in list(self._asked.values())]
         for feed in feeds:
             feed.wait(self._connection.timeout)
+        general = {feed.pin for feed in feeds}
         for subscription in self._follower.subscriptions:
             for feed in subscription.hot_feeds:
                 feed.poll(retry=True)
-                feeds.append(feed)
+                if feed.pin not in general:
+                    feeds.append(feed)
         Lock(path, [Entry(feed.request.name, feed.request.key, feed.pin) for feed in feeds if feed.pin]).write()
 
     def submit(

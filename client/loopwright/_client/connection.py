@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Final
 from urllib.parse import urlsplit
 
 from loopwright import __version__
-from loopwright._client.process import importing
+from loopwright._client.process import waiting
 from loopwright_runtime.artifact import MAX_BYTES
 from loopwright_runtime.errors import OperatorError, ServiceError
 
@@ -75,14 +75,15 @@ class Connection:
 
     def open(self) -> "httpx.Client":
         """A child must not share its parent's sockets."""
-        with importing():
-            import httpx
+        import encodings.idna  # noqa: F401  # The first connection would import it while `waiting`.
 
-            if os.getpid() not in self._by_process:
-                # A proxy could not reach this machine's loopback, and would see the token.
-                client = httpx.Client(headers=self._headers, trust_env=not _is_loopback(self.url))
-                self._by_process = {os.getpid(): client}
-            return self._by_process[os.getpid()]
+        import httpx
+
+        if (client := self._by_process.get(os.getpid())) is None:
+            # A proxy could not reach this machine's loopback, and would see the token.
+            client = httpx.Client(headers=self._headers, trust_env=not _is_loopback(self.url))
+            self._by_process = {os.getpid(): client}
+        return client
 
     def close(self) -> None:
         if client := self._by_process.pop(os.getpid(), None):
@@ -116,7 +117,8 @@ class Connection:
                 is_safe = error.may_pass and (is_repeatable or not error.may_have_acted)
                 if not (retry and is_safe and tries < self._retries and time.monotonic() + pause < deadline):
                     raise
-            time.sleep(pause)
+            with waiting():
+                time.sleep(pause)
         raise AssertionError
 
     def pages(self, method: str, path: str, fields: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -133,10 +135,11 @@ class Connection:
     def _try(self, request: "httpx.Request", deadline: float) -> Answer:
         import httpx
 
-        seconds = max(deadline - time.monotonic(), 0.001)
+        client, seconds = self.open(), max(deadline - time.monotonic(), 0.001)
         request.extensions["timeout"] = httpx.Timeout(seconds).as_dict()
         try:
-            answer = _read(self.open().send(request, stream=True), deadline)
+            with waiting():
+                answer = _read(client.send(request, stream=True), deadline)
         except (httpx.TimeoutException, TimeoutError):
             raise RequestError(f"the service at {self.url} did not answer in time") from None
         except (httpx.RequestError, httpx.StreamError) as error:

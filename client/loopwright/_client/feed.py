@@ -1,12 +1,13 @@
 """One key's winner, as the service last named it."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Final
 
 from loopwright._client.connection import RequestError
-from loopwright._client.process import in_native_code, start_thread, warn
+from loopwright._client.process import busy, start_thread, waiting, warn
 from loopwright._client.request import Body, Request
 from loopwright._client.supply import Pin, Supply
 from loopwright_runtime.artifact import Artifact
@@ -51,22 +52,18 @@ class Feed:
             warn(f"ignoring the cached kernel for {self.request}: {error}")
 
     def poll(self, wait_seconds: float = 0, *, retry: bool = False) -> None:
-        asked_at, pin, artifact = time.monotonic(), None, self.artifact
-        if answer := self._resolve(wait_seconds, retry):
-            try:
-                pin = Pin.from_json(answer)
-            except ValueError as error:
-                raise ServiceError(f"the service's answer for {self.request} is malformed: {error}") from None
+        """A kernel is given up only for a sound winner, or if it is revoked: the service may have lost its database."""
+        asked_at, artifact = time.monotonic(), self.artifact
+        if (pin := self._resolve(wait_seconds, retry)) is None:
+            self._drop_if_revoked(asked_at)
+            return
+        try:
             if pin != self.pin:
                 artifact = _runnable(self._supply.get(pin, self.request.key, retry=retry))
-        elif artifact and self._supply.is_revoked(artifact.sha256):
-            self.revoked.add(artifact.sha256)
-            artifact, self._ask_at = None, 0
-        else:
-            return  # If the service has only lost its database, the kernel is as good as ever.
-        if asked_at >= self._asked_at and pin != self.pin:
-            self._asked_at, self.artifact, self.pin = asked_at, artifact, pin
-            self._supply.cache.keep_note(self._subject, pin and pin.to_json())
+        except ArtifactError:
+            self._drop_if_revoked(asked_at)
+            raise
+        self._settle(asked_at, artifact, pin)
 
     def wait(self, seconds: float) -> Pin:
         """Poll until there is a winner, or raise why there is none."""
@@ -78,35 +75,59 @@ class Feed:
                 return self.pin
             if isinstance(self._obstacle, TuningError) or time.monotonic() + _PAUSE_SECONDS > deadline:
                 raise self._obstacle or ServiceError(f"the service found no kernel for {self.request} in {seconds:g} s")
-            time.sleep(_PAUSE_SECONDS)
+            with waiting():
+                time.sleep(_PAUSE_SECONDS)
 
-    def glance(self, seconds: float) -> None:
-        """Poll, but go on after so long whatever happens: no time limit of a socket covers a slow name server."""
+    def glance(self, seconds: float, wait_seconds: float = 0) -> None:
+        """Poll or wait, but go on `seconds` later whatever happens: no limit on a socket covers a slow name server."""
+
+        def look() -> None:
+            with busy(), self._warning_of_errors():
+                if wait_seconds:
+                    self.wait(wait_seconds)
+                else:
+                    self.poll()
+
         connection = self._supply.connection
-        if connection.is_slow:
-            return
-        connection.open()
-        thread = start_thread(self.poll_or_warn)
-        thread.join(seconds)
-        connection.is_slow = thread.is_alive()
+        if wait_seconds or not connection.is_slow:
+            connection.open()
+            thread = start_thread(look)
+            thread.join(min(wait_seconds + seconds, threading.TIMEOUT_MAX))
+            connection.is_slow = thread.is_alive()
 
     def poll_or_warn(self) -> None:
-        with self.warning_of_errors():
+        with self._warning_of_errors():
             self.poll()
 
     @contextmanager
-    def warning_of_errors(self) -> Iterator[None]:
+    def _warning_of_errors(self) -> Iterator[None]:
         try:
             yield
         except Error as error:
             is_outage = isinstance(error, RequestError) and error.may_pass
             warn(f"{error}; kernels stay as they are" if is_outage else f"cannot upgrade {self.request}: {error}")
 
-    def _resolve(self, wait_seconds: float, retry: bool) -> dict[str, Any] | None:
+    def _drop_if_revoked(self, asked_at: float) -> None:
+        if (pin := self.pin) and self._supply.is_revoked(pin.artifact):
+            self.revoked.add(pin.artifact)
+            self._ask_at = 0
+            self._settle(asked_at, None, None)
+
+    def _settle(self, asked_at: float, artifact: Artifact | None, pin: Pin | None) -> None:
+        """Even if nothing has changed, this keeps what runs in the cache, for a restart during an outage."""
+        if asked_at >= self._asked_at:
+            self._asked_at, self.artifact, self.pin = asked_at, artifact, pin
+            if artifact:
+                self._supply.cache.hold_on_to(artifact)
+            self._supply.cache.keep_note(self._subject, pin and pin.to_json())
+
+    def _resolve(self, wait_seconds: float, retry: bool) -> Pin | None:
         connection, body = self._supply.connection, self.request.body()
 
         def send(fields: Body, wait: float) -> dict[str, Any]:
-            seconds = wait + (connection.timeout if retry else min(connection.timeout, _POLL_TIMEOUT_SECONDS))
+            seconds = wait + (
+                connection.timeout if retry and not wait else min(connection.timeout, _POLL_TIMEOUT_SECONDS)
+            )
             return connection.send("POST", "/v1/kernels/resolve", body | fields, seconds=seconds, retry=retry).json()
 
         if time.monotonic() >= self._ask_at:
@@ -120,9 +141,9 @@ class Feed:
             self._ask_at = time.monotonic() + pause
             self._note_obstacle(answer)
             if "artifact" in answer:
-                return answer
+                return _pin_in(answer)
         try:
-            return send({"queue": False}, 0)
+            return _pin_in(send({"queue": False}, 0))
         except RequestError as error:
             if error.status != 404:
                 raise
@@ -140,7 +161,13 @@ class Feed:
             warn(str(self._obstacle))
 
 
+def _pin_in(answer: dict[str, Any]) -> Pin:
+    try:
+        return Pin.from_json(answer)
+    except ValueError as error:
+        raise ServiceError(f"the service's answer is malformed: {error}") from None
+
+
 def _runnable(artifact: Artifact) -> Artifact:
-    with in_native_code():
-        load(artifact)
+    load(artifact)
     return artifact

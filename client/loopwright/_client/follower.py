@@ -8,7 +8,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Final
 
-from loopwright._client.process import log, start_thread, warn
+from loopwright._client.process import busy, log, start_thread, warn
 from loopwright._client.subscription import Subscription
 from loopwright_runtime.errors import Error
 
@@ -58,14 +58,8 @@ class Follower:
     def _run(self) -> None:
         while due := self._next():
             subscription, turn = due
-            has_changed = False
-            try:
-                has_changed = subscription.update()
-            except (Error, MemoryError) as error:
-                warn(f"cannot upgrade {subscription.request}: {str(error) or 'out of memory'}")
-            except Exception:
-                if subscription.is_alive:  # Otherwise its client has closed the connection under it.
-                    log.exception("a bug in Loopwright stopped an upgrade of %s", subscription.request)
+            with busy():
+                has_changed = _update(subscription)
             # Winners come fastest early in a job. The jitter spreads a fleet's polls.
             turn.pause = self._first_pause * 2 if has_changed else turn.pause * _SLOWING
             turn.pause = min(turn.pause, self._poll_seconds)
@@ -89,6 +83,17 @@ class Follower:
         for subscription in self.subscriptions:
             subscription.after_fork()
             self.add(subscription)
+
+
+def _update(subscription: Subscription) -> bool:
+    try:
+        return subscription.update()
+    except (Error, MemoryError) as error:
+        warn(f"cannot upgrade {subscription.request}: {str(error) or 'out of memory'}")
+    except Exception:
+        if subscription.is_alive:  # Otherwise its client has closed the connection under it.
+            log.exception("a bug in Loopwright stopped an upgrade of %s", subscription.request)
+    return False
 
 
 def _after_fork_in_child() -> None:

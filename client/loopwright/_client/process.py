@@ -5,9 +5,12 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Final
+
+from loopwright_runtime.jit import llvm
 
 THREAD_NAME: Final = "loopwright-client"
 
@@ -17,26 +20,37 @@ _MOST_WARNINGS: Final = 1024
 
 log: Final = logging.getLogger("loopwright.client")
 
-_importing: Final = threading.RLock()
-_in_native_code = threading.RLock()
+_busy: Final = threading.RLock()
 _warned: Final[dict[str, float]] = {}
-
-
-def importing() -> AbstractContextManager[object]:
-    """A fork waits for this. Its child would wait for ever for a module that another thread had half imported."""
-    return _importing
-
-
-def in_native_code() -> AbstractContextManager[object]:
-    """Our threads finish this before the exit, and begin none after: LLVM and a GPU's driver then free their state."""
-    return _in_native_code if threading.current_thread().name == THREAD_NAME else nullcontext()
 
 
 def start_thread(work: Callable[[], object]) -> threading.Thread:
     """The process does not wait for it at exit, where it may be waiting for a service that hangs."""
+    _install_guards()
     thread = threading.Thread(target=work, name=THREAD_NAME, daemon=True)
     thread.start()
     return thread
+
+
+def busy() -> AbstractContextManager[object]:
+    """Our threads do all their work in this, and a fork or the exit waits until they are out of it.
+
+    A child would inherit half an import, or a lock that nobody will release. At the exit, LLVM frees its state.
+    """
+    return _busy
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    """A break from `busy`, for what may take long. On other threads it does nothing."""
+    if threading.current_thread().name != THREAD_NAME:
+        yield
+        return
+    _busy.release()
+    try:
+        yield
+    finally:
+        _busy.acquire()
 
 
 def warn(message: str) -> None:
@@ -49,13 +63,10 @@ def warn(message: str) -> None:
         log.warning("%s", message)
 
 
-def _after_fork_in_child() -> None:
-    global _in_native_code
-    _in_native_code = threading.RLock()
-    _importing.release()
-
-
-os.register_at_fork(before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_after_fork_in_child)
-atexit.register(lambda: _in_native_code.acquire(timeout=_EXIT_SECONDS))
-# httpx logs every request, and polls would swamp an application's own lines.
-logging.getLogger("httpx").addFilter(lambda record: record.threadName != THREAD_NAME)
+@cache
+def _install_guards() -> None:
+    llvm()  # A fork takes the latest lock first, and must not hold LLVM's while a busy thread needs it.
+    os.register_at_fork(before=_busy.acquire, after_in_parent=_busy.release, after_in_child=_busy.release)
+    atexit.register(_busy.acquire, timeout=_EXIT_SECONDS)
+    # httpx logs every request, and polls would swamp an application's own lines.
+    logging.getLogger("httpx").addFilter(lambda record: record.threadName != THREAD_NAME)

@@ -15,7 +15,6 @@ from loopwright._arguments import by_name, constant_names
 from loopwright._budget import budget_seconds
 from loopwright._client.cache import Cache
 from loopwright._client.key import Key
-from loopwright._client.process import importing
 from loopwright_runtime import library
 from loopwright_runtime.cuda.target import AnyTarget
 from loopwright_runtime.errors import OperatorError
@@ -124,15 +123,13 @@ class Request:
 
 
 def _operator_of(fields: Body) -> "Operator":
-    with importing():
-        from loopwright_compiler.language import parse_operator
+    from loopwright_compiler.language import parse_operator
 
     return parse_operator(fields["source"])
 
 
 def _problem_of(fields: Body) -> "Problem":
-    with importing():
-        from loopwright_compiler import specialize
+    from loopwright_compiler import specialize
 
     return specialize(_operator_of(fields), fields["sizes"], fields["constant"], fields["numerics"])
 

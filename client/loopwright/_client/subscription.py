@@ -9,7 +9,7 @@ from typing import Final
 
 from loopwright._client.feed import Feed
 from loopwright._client.key import Key
-from loopwright._client.process import in_native_code, log, warn
+from loopwright._client.process import log, warn
 from loopwright._client.request import Body, Request
 from loopwright._client.supply import Supply
 from loopwright._client.traffic import MOST_HOT, Shape, Traffic
@@ -68,7 +68,7 @@ class Subscription:
                 feed.poll(retry=True)
             else:
                 feed.poll_or_warn()
-        return (self._upgrade and self._swap()) or has_changed
+        return (self._upgrade and self._swap(self._stand_in_for_revoked())) or has_changed
 
     def end(self) -> None:
         """Returns once no swap is under way. None follows."""
@@ -99,8 +99,7 @@ class Subscription:
             assert feed.artifact
             return feed.artifact
         if wait_seconds:
-            with feed.warning_of_errors():
-                feed.wait(wait_seconds)
+            feed.glance(GLANCE_SECONDS, wait_seconds)
         elif wait_seconds is None:
             feed.glance(SHORT_GLANCE_SECONDS if built else GLANCE_SECONDS)
         return feed.artifact or built or supply.build(self.request)
@@ -133,29 +132,27 @@ class Subscription:
         feed.recall()
         return feed
 
-    def _swap(self) -> bool:
+    def _swap(self, stand_in: Artifact | None = None) -> bool:
         with self._swapping:
             if (family := self._family()) is None:
                 return False
-            main = self._main_artifact(family.artifact)
+            main = (self._main and self._main.artifact) or stand_in or family.artifact
             others = {feed.artifact.sha256: feed.artifact for feed in self.hot_feeds if feed.artifact}
             others.pop(main.sha256, None)
             exact = sorted(others.values(), key=lambda artifact: (Key.of(artifact.manifest).shapes, artifact.sha256))
             wanted = tuple(artifact.sha256 for artifact in (main, *exact))
             if wanted == self._swapped_to:
                 return False
-            with in_native_code():
-                family.swap(main, exact)
+            family.swap(main, exact)
             self._swapped_to = wanted
         log.info("%s now runs %s", self.request, ", ".join(sha256[:12] for sha256 in wanted))
         return True
 
-    def _main_artifact(self, running: Artifact) -> Artifact:
-        feed = self._main
-        if feed and (winner := feed.artifact):
-            return winner
-        if feed is None or running.sha256 not in feed.revoked:
-            return running
+    def _stand_in_for_revoked(self) -> Artifact | None:
+        """What to run if the service has revoked the running artifact, and has no other."""
+        feed, family = self._main, self._family()
+        if feed is None or family is None or feed.artifact or family.artifact.sha256 not in feed.revoked:
+            return None
         if self._local_builds:
             # Builds are reproducible, so the default schedule may give the very artifact that was revoked.
             for plain_loops in (False, True):
@@ -163,5 +160,5 @@ class Subscription:
                 if built.sha256 not in feed.revoked and not self._supply.is_revoked(built.sha256):
                     return built
                 feed.revoked.add(built.sha256)
-        warn(f"{self.request} still runs the revoked artifact {running.sha256[:12]}, until the service has another")
-        return running
+        warn(f"{self.request} still runs the revoked artifact {family.artifact.sha256[:12]}, for want of another")
+        return None

@@ -12,7 +12,7 @@ from loopwright import __version__
 from loopwright._client.cache import Cache, file_in
 from loopwright._client.connection import Connection, RequestError
 from loopwright._client.key import Key
-from loopwright._client.process import importing, in_native_code
+from loopwright._client.process import waiting
 from loopwright._client.request import Request
 from loopwright_runtime import signing
 from loopwright_runtime.artifact import MAX_BYTES, Artifact
@@ -125,13 +125,12 @@ class Supply:
         return None
 
     def build(self, request: Request, *, plain_loops: bool = False) -> Artifact:
-        with importing():
-            from loopwright_compiler import compile_kernel
-            from loopwright_tuner import default_schedule
+        from loopwright_compiler import compile_kernel
+        from loopwright_tuner import default_schedule
 
-        problem = request.problem()
-        schedule = "" if plain_loops else default_schedule(problem, request.target)
-        with in_native_code():
+        with waiting():  # The parser and LLVM see to forks themselves, with locks that a fork may take before ours.
+            problem = request.problem()
+            schedule = "" if plain_loops else default_schedule(problem, request.target)
             artifact = compile_kernel(problem, schedule, request.target)
         if self.trusted_cache:
             self.cache.keep(artifact)
@@ -141,8 +140,7 @@ class Supply:
     def _admit(self, data: bytes, pin: Pin, key: Key | None) -> Artifact:
         artifact = Artifact.from_bytes(data)
         if self.public_keys:
-            with importing():
-                signing.verify(self.public_keys, pin.signature, pin.artifact, signing.key_of(artifact.manifest))
+            signing.verify(self.public_keys, pin.signature, pin.artifact, signing.key_of(artifact.manifest))
         own = Key.of(artifact.manifest)
         if key and not own.covers(key):
             is_same = own.operator == key.operator

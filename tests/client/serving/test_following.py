@@ -1,7 +1,9 @@
 """`client.kernel`, and how it follows the service."""
 
 import gc
+import itertools
 import pickle
+import shutil
 import threading
 import time
 import weakref
@@ -46,14 +48,16 @@ def test_a_miss_builds_locally_asks_for_tuning_and_takes_the_winner(service, cli
 
 def test_eight_threads_call_through_swaps_a_rollback_and_a_restart(tmp_path):
     wanted, weights = key(64, (1, 32)), [integers(64, 16, seed=seed) for seed in range(2)]
+    batches = [integers(rows, 16, seed=rows) for rows in range(1, 33)]
     stop, faults, calls = threading.Event(), [], [0] * 8
 
     def call(number):
         layer, w = layers[number % 2], weights[number % 2]
         try:
-            while not stop.wait(0.001):
-                x = integers(1 + calls[number] % 32, 16, seed=calls[number])
-                np.testing.assert_array_equal(layer(x), x @ w.T, strict=True)
+            for x, expected in itertools.cycle([(x, x @ w.T) for x in batches]):
+                if stop.wait(0.002):
+                    return
+                assert np.array_equal(layer(x), expected)
                 calls[number] += 1
         except BaseException as fault:
             faults.append(fault)
@@ -105,7 +109,8 @@ def test_a_service_that_hangs_delays_only_the_first_kernel(monkeypatch):
     with dead_end(hangs=True) as url, lw.Client(url, timeout=3600) as client:
         for n in (1, 2, 3):
             assert_right(client.kernel(**key(n)), n)
-    assert joins == [1]
+        assert_right(client.kernel(**key(4), wait=0.25), 4)
+    assert joins == [1, 1.25]
 
 
 def test_upgrade_off_keeps_the_kernel_and_leaves_the_winner_for_the_next_start(service, client):
@@ -206,6 +211,24 @@ def test_without_local_builds_a_revoked_kernel_runs_on_but_is_not_loaded_again(s
         restarted.kernel(**key(110))
 
 
+def test_a_revoked_kernel_goes_even_if_the_next_winner_is_unusable(service, client):
+    service.publish(key(121), artifact=artifact_of(key(1), PLAIN))
+    winner = service.publish(key(121), VECTORS)
+    kernel = client.kernel(**key(121), wait=30)
+    assert kernel.artifact == winner
+    client.revoke(winner, reason="a test")
+    eventually(lambda: kernel.artifact == artifact_of(key(121), None).sha256)
+
+
+def test_what_runs_is_put_back_in_a_cache_that_lost_it(service, home):
+    winner = service.publish(key(122), VECTORS)
+    with lw.Client(service.url, local_builds=False, poll_seconds=3600) as client:
+        kernel = client.kernel(**key(122))
+        shutil.rmtree(home, ignore_errors=True)
+        client.refresh()
+    assert lw.Client(local_builds=False).kernel(**key(122)).artifact == kernel.artifact == winner
+
+
 def test_a_service_that_lost_its_database_takes_no_kernel_away(service, gate):
     winner = service.publish(key(111), VECTORS)
     with lw.Client(gate.url) as client:
@@ -275,21 +298,28 @@ def test_a_warm_start_imports_little_forked_children_follow_and_the_exit_is_clea
     client.close()
     client.rollback(**key(119))
     script = f"""
-        import os, sys, time, warnings
+        import os, sys, threading, time, warnings
         import numpy as np
         import loopwright as lw
-        from loopwright._client import follower
+        from loopwright._client import follower, process
 
         warnings.simplefilter("ignore", DeprecationWarning)  # Of a fork beside threads.
         follower._FIRST_PAUSE_SECONDS = 3600
         with lw.Client({service.url!r}, poll_seconds=3600) as client:
             x = np.ones((4, 16), np.float32)
-            client.kernel(**{key(119)!r})(x, np.ones((119, 16), np.float32))
+            kernel = client.kernel(**{key(119)!r})
+            kernel(x, np.ones((119, 16), np.float32))
         print(sorted({{"httpx", "loopwright_compiler", "loopwright_tuner", "cryptography"}} & set(sys.modules)))
+        print(kernel.artifact, flush=True)
 
+        class Watcher:
+            def find_spec(self, name, *_):
+                if threading.current_thread().name == process.THREAD_NAME and not process._busy._is_owned():
+                    print("a fork could cut short the import of", name)
+
+        sys.meta_path.insert(0, Watcher())
         layer = lw.Client({service.url!r}, poll_seconds=0.01).kernel(**{key(119)!r})
         layer = layer.bind(W=np.ones((119, 16), np.float32))
-        print(layer.artifact, flush=True)
         children = []
         for _ in range(3):  # Some forks fall in the parent's import of httpx.
             time.sleep(0.02)

@@ -69,10 +69,11 @@ def test_a_deployment_fetches_ahead_and_runs_what_is_pinned_with_no_service(serv
 def test_hot_shapes_are_pinned_too(service, client):
     whole, hot = service.publish(key(403, (1, 8))), service.publish(key(403, 2), VECTORS)
     layer = client.kernel(**key(403, (1, 8)), wait=30).bind(W=integers(403, 16))
-    for _ in range(50):
-        layer(integers(2, 16))
+    for rows in (2, 3) * 50:
+        layer(integers(rows, 16))
     client.refresh()
     client.write_lock(LOCK)
+    assert pins() == [whole, hot]
     kernel = lw.Client(lock=LOCK).kernel(**key(403, (1, 8)))
     assert (kernel.artifact, kernel.artifact_for(M=2), kernel.artifact_for(M=3)) == (whole, hot, whole)
 
