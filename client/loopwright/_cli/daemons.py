@@ -1,5 +1,6 @@
 """`loopwright serve` and `loopwright worker`: the commands that run until they are told to stop."""
 
+import gc
 import ipaddress
 import logging
 import os
@@ -80,6 +81,7 @@ def serve(host: str, port: int, workers: int, target_names: Sequence[str]) -> No
         name = f"[{address}]" if address.version == 6 else address
         _log.info("listening on http://%s:%d, with the database %s", name, listener.getsockname()[1], store.name)
         server: uvicorn.Server = uvicorn.Server(settings)
+        gc.freeze()  # A full collection would walk all that was imported, and stall every request meanwhile.
         server.run([listener])
 
 
