@@ -11,6 +11,7 @@ from loopwright._client.key import Key
 from loopwright._client.supply import Pin
 from loopwright_runtime.errors import ArtifactError
 from loopwright_runtime.files import write_atomically
+from loopwright_runtime.numerics import known_numerics
 
 FORMAT_VERSION: Final = 1
 MOST_BYTES: Final = 16 << 20
@@ -26,7 +27,8 @@ class Entry:
     @classmethod
     def from_json(cls, fields: Any) -> Self:
         key = Key.from_json(fields)
-        return cls(str(fields.get("name", key.operator)), key, Pin.from_json(fields))
+        known_numerics(key.numerics)
+        return cls(str(fields.get("name") or key.operator), key, Pin.from_json(fields))
 
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name, **self.key.to_json(), **self.pin.to_json()}
@@ -96,7 +98,9 @@ def _entries(data: bytes) -> list[Entry]:
         case {"format_version": int(), "kernels": [*items]}:
             pass
         case _:
-            raise ValueError("it lacks format_version or kernels; write it with: loopwright lock")
+            raise ValueError(
+                "it needs a whole number in format_version and a list in kernels, as `loopwright lock` writes"
+            )
     entries: dict[Key, Entry] = {}
     for number, item in enumerate(items, 1):
         try:

@@ -161,14 +161,15 @@ def lock_of(*entries, version=1):
         ("", "it is not JSON"),
         ("{\n<<<<<<< HEAD\n}", "line 2"),
         ("[" * 10**6, "cannot use the lock file"),
-        ("[]", "lacks format_version"),
+        ("[]", "needs a whole number in format_version"),
         (lock_of(version=2), "format version 2.*upgrade"),
         (lock_of({"artifact": "../../x"}), "kernel 1: an artifact is named by the 64 hex digits"),
         (lock_of({"artifact": "a" * 64}, {"artifact": "a" * 64, "sizes": {"M": -1}}), "kernel 2: a size must be"),
         (lock_of({"artifact": "a" * 64, "threads": "1"}), "kernel 1: a key has"),
+        (lock_of({"artifact": "a" * 64, "numerics": "Fixed"}), "kernel 1: numerics must be"),
         (lock_of({"artifact": "a" * 64}, {"artifact": "b" * 64}), "pins two artifacts"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_lock_file_is_refused_with_the_cause(run, text, cause):
     LOCK.write_text(text)

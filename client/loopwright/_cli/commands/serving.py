@@ -26,7 +26,7 @@ Threads = Annotated[int | None, Option(metavar="N", help="The kernel's threads. 
 
 @app.command()
 def fetch(
-    what: Annotated[str | None, Argument(metavar="[JOB|SHA256]", help="A job's id, or an artifact's hash.")] = None,
+    what: Annotated[str | None, Argument(metavar="JOB|SHA256", help="A job's id, or an artifact's hash.")] = None,
     lock: Annotated[
         Path | None, Option(metavar="FILE", help="Fetch all that this lock file pins.", readable=False)
     ] = None,
@@ -52,7 +52,7 @@ def fetch(
 @app.command(cls=CommandWithLists)
 def lock(
     file: Annotated[
-        Path | None, Argument(metavar="[FILE.op]", help="The operator: a file, or lib:NAME.", readable=False)
+        Path | None, Argument(metavar="FILE.op", help="The operator: a file, or lib:NAME.", readable=False)
     ] = None,
     size: Sizes = None,
     constant: Constants = None,
@@ -139,7 +139,7 @@ def release(
 @app.command()
 def revoke(
     reason: Annotated[str, Option(metavar="TEXT", help="Why. Whoever asks for it later is told this.")],
-    artifact: Annotated[str | None, Argument(metavar="[SHA256]", help="An artifact's hash.")] = None,
+    artifact: Annotated[str | None, Argument(metavar="SHA256", help="An artifact's hash.")] = None,
     compiler_version: Annotated[
         str | None, Option(metavar="VERSION", help="Revoke all that this version of the compiler built.")
     ] = None,
