@@ -155,7 +155,7 @@ class _Nameless:
             case Mapping():
                 return self.of(list(value.items()))
         if is_dataclass(value):
-            return type(value), *[self.of(getattr(value, field.name)) for field in fields(value)]
+            return type(value).__name__, *[self.of(getattr(value, field.name)) for field in fields(value)]
         return value
 
     def _buffer(self, buffer: Buffer) -> Buffer:

@@ -41,7 +41,7 @@ class Problem:
     @property
     def given_sizes(self) -> dict[str, Size]:
         """The fixed sizes and the ranges, in the operator's order."""
-        given = {**self.sizes, **self.ranges}
+        given: dict[str, Size] = {**self.sizes, **self.ranges}
         return {name: given[name] for parameter in self.operator.sizes if (name := parameter.size.name) in given}
 
     def require_all_sizes(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Final, TypeAlias
 MOST_SEEN_VALUES: Final = 1024
 
 _TEXT: Final = re.compile(r"\s*([0-9]{1,30})\s*(?:\.\.\s*([0-9]{1,30})\s*)?")
-_FIELDS: Final = ("min", "max", "values", "weights")
+_FIELDS: Final = frozenset({"min", "max", "values", "weights"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +48,8 @@ def read_size(value: object) -> Size:
             raise ValueError(f"must be a range with a step of 1, not {value}; an assertion can rule out other values")
         case (low, high):
             return _range(low, high)
-        case {"min": low, "max": high} if all(name in _FIELDS for name in value):
-            return _range(low, high, value.get("values"), value.get("weights"))
+        case Mapping() if {"min", "max"} <= value.keys() <= _FIELDS:
+            return _range(value["min"], value["max"], value.get("values"), value.get("weights"))
         case Mapping():
             raise ValueError(f"must have the fields min and max, and may have values and weights, not {_shown(value)}")
         case str() | Sequence():

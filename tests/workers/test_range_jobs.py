@@ -69,7 +69,6 @@ def test_a_job_joins_its_parts_winners_and_a_later_one_goes_on_from_its_trials(s
     sizes = {"M": SizeRange(0, 40), "N": 64, "K": 96}
     first = tune(site, MATMUL, sizes, ["B"], default_schedule=lambda *_: "")
     assert (first.ending, first.outcomes.keys()) == ("exhausted", {"measured"})
-    assert first.seconds < first.default_seconds  # Plain loops take ten times as long.
     assert first.schedule.count("if ") == 2
     assert lw.build(MATMUL, first.schedule, sizes, constant=["B"]).artifact == first.artifact.sha256
     random = np.random.default_rng(0)

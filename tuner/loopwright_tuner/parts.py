@@ -79,7 +79,7 @@ def with_probes(problem: Problem, parts: Sequence[Part]) -> list[Part]:
             demands = {name: demand.without(part.bounds[name][0], weight) for name, demand in demands.items()}
     total = sum(weight for points, weight in found if points)
     return [
-        replace(part, probes=_merged(points, weight / total) if points else ())
+        replace(part, probes=_merged(points, weight / total) if points and weight else ())
         for part, (points, weight) in zip(parts, found, strict=True)
     ]
 

@@ -26,7 +26,7 @@ def names(texts: Iterable[str]) -> list[str]:
 
 
 def sizes(texts: Iterable[str]) -> dict[str, Size]:
-    form = "NAME=N with a whole number, such as --size M=128, or NAME=LO..HI, such as --size M=1..512"
+    form = "NAME=N with a whole number, such as --size M=128, or NAME=LO..HI with LO first, such as --size M=1..512"
     return _assignments(texts, _size, "size", form)
 
 

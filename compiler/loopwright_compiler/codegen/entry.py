@@ -147,15 +147,16 @@ class Entries:
 
     def _prepare_all(self) -> Expr:
         emitter, call = self._dispatcher(self._bundle.prepare_requirements)
-        function, workspace = emitter.function, ZERO
+        function, needs = emitter.function, list[Expr]()
         for member in [member for member in self._bundle.members if not is_nothing(member.prepare.body)]:
             name, need = self._routine("prepare", member, member.prepare)
-            status, workspace = call(name), build.maximum(workspace, need)
+            needs.append(need)
+            status = call(name)
             with _leaving_if(function, function.compare("icmp ne", status, 0)):
                 function.do(f"ret {status}")
         function.do("ret i32 0")
         function.define(f"{EXPORTED}prepare", "i32", exported=True)
-        return workspace
+        return build.maximum(ZERO, *needs)
 
     def _run_one(self) -> Expr:
         """The checks leave only sizes that some variant serves, so the last needs no test."""

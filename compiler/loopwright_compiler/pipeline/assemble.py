@@ -84,7 +84,7 @@ def lies_in(value: Expr, size: Size) -> Expr:
 def _typical(span: SizeRange) -> int:
     """Near the middle, as ratios go, and round, so that no odd tile looks good just because it fits exactly."""
     middle = min((span.min + span.max + 1) / 2, 1.25 * sqrt(max(span.min, 1) * span.max))
-    grain = 24 if middle >= 48 else 6 if middle >= 5 else 1
+    grain = 24 if middle >= 48 else 12 if middle >= 10 else 4
     return min(max(round(middle / grain) * grain, span.min), span.max)
 
 

@@ -1,6 +1,7 @@
 """Checkers for any sizes within a job's ranges."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Final
 
@@ -21,17 +22,22 @@ class RangeCheckers:
         """The samples in `hints` are for the largest sizes. Raises TuningError."""
         self._problem, self._seed = problem, seed
         self._hints = settle_hints(problem.operator, problem.largest.sizes, hints)
-        sizes = {**problem.sizes, **first}
-        self.first = Checker(problem.operator, sizes, self._hints_at(sizes), seed, effort=_FIRST_EFFORT)
+        self.first = self._make(first, _FIRST_EFFORT, None)
 
     def at(self, point: Mapping[str, int], effort: float) -> Checker:
         """Raises TuningError if all inputs lead to a bad read there."""
+        return self._make(point, effort, self.first)
+
+    def _make(self, point: Mapping[str, int], effort: float, beside: Checker | None) -> Checker:
         operator, sizes = self._problem.operator, {**self._problem.sizes, **point}
         seed = hash((self._seed, *point.values()))
         try:
-            return Checker(operator, sizes, self._hints_at(sizes), seed, effort=effort, beside=self.first)
-        except TuningError:  # Indices that suit the largest sizes may not suit these.
-            return Checker(operator, sizes, Hints(), seed, effort=effort, beside=self.first)
+            return Checker(operator, sizes, self._hints_at(sizes), seed, effort=effort, beside=beside)
+        except TuningError:
+            if self._hints.ranges or self._hints.samples:  # Indices that suit the largest sizes may not suit these.
+                with suppress(TuningError):
+                    return Checker(operator, sizes, Hints(), seed, effort=effort, beside=beside)
+            raise
 
     def _hints_at(self, sizes: Mapping[str, int]) -> Hints:
         """Each sample is cut down to its shape at these sizes."""

@@ -125,7 +125,7 @@ def tune_here(
     task.require_memory()
 
     operator = problem.operator
-    sized = {**problem.sizes, **{name: ends(span) for name, span in problem.ranges.items()}}
+    sized = {name: ends(size) for name, size in problem.given_sizes.items()}
     key = Key(operator.id, sized, hardware.isa, hardware.threads, problem.constant, numerics, chip=hardware.chip)
     bounds = {name: (_plain(low), _plain(high)) for name, (low, high) in hints.ranges.items()}
     search = (settings or Settings()).changes

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
@@ -93,7 +94,7 @@ class Bench:
     def __init__(self, task: Task, hints: Hints, seed: int, lock_folder: Path, whole: Course | None = None) -> None:
         self._task, self._seeds, self._course = task, itertools.count(seed), whole or Course()
         problem = task.problem
-        first = dict(self._course.probes[-1].sizes)
+        first = max((dict(probe.sizes) for probe in self._course.probes), key=lambda point: math.prod(point.values()))
         self._checkers = RangeCheckers(problem, first, hints, seed) if problem.ranges else None
         checker = self._checkers.first if self._checkers else Checker(problem.operator, problem.sizes, hints, seed)
         try:

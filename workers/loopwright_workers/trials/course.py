@@ -3,9 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Final
 
 from loopwright_tuner.parts import Probe
 from loopwright_workers.trials.timing import Stopwatch
+
+_SHORT_SECONDS: Final = 0.001
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,12 @@ class CourseWatch(Stopwatch):
         self._course, self._watches = course, watches
 
     def sample(self) -> float:
-        seconds = self._course.mean([watch.sample() for watch in self._watches])
+        seconds = self._course.mean([_warm_sample(watch) for watch in self._watches])
         self._latest.append((self.clock(), seconds))
         return seconds
+
+
+def _warm_sample(watch: Stopwatch) -> float:
+    """Other sizes and other variants have been through the caches meanwhile, which one short call does not undo."""
+    seconds = watch.sample()
+    return min(seconds, watch.sample()) if watch.first_seconds < _SHORT_SECONDS else seconds

@@ -24,6 +24,9 @@ from loopwright_workers.tuning.supply import Built, Source
 _SEARCH_PER_JOINING: Final = 5
 """Joining compiles and checks every variant, so the search first goes on for this many times as long as that takes."""
 
+_LAST_RACE_SECONDS: Final = 1.0
+_LONGEST_RACE_SECONDS: Final = 3.0
+
 
 class RangeJob(Job):
     """Only whole kernels enter the job's own contest, where they race at the sizes of all the parts."""
@@ -71,7 +74,8 @@ class RangeJob(Job):
 
     def _try(self, built: Built) -> float | None:
         if heat := self._source.owners.get(built.schedule):
-            return heat.run(built)
+            is_too_late = self._status.phase == "confirming" and built.knobs  # The winners are being joined.
+            return None if is_too_late else heat.run(built)
         started, winner = time.monotonic(), self._contest.winner
         cost = super()._try(built)
         self._joined_at = time.monotonic()
@@ -84,15 +88,15 @@ class RangeJob(Job):
 
     def _finish(self) -> None:
         self._status.phase = "confirming"
-        self._grace_seconds += self._joining_seconds  # All that the search has gained since the last one is at stake.
+        self._grace_seconds += 2 * self._joining_seconds  # All gains since the last joining are at stake.
         spare = min(self._remaining() - self._joining_seconds, super()._final_seconds())
         for heat in self._heats if spare > 0 else ():
             heat.rematch(spare / len(self._heats))
-        # A second round mends a kernel that failed in the first.
-        for _ in range(2):
-            self._join()
-            while self._joining:
-                self._step()
+        if not self._join_now():
+            self._join_now()  # The heats have replaced the variant that failed.
+        # A round of a race takes long here, so a real gain may have had too few rounds to show.
+        for rival in self._contest.runners_up(1.0)[:1] if self._contest.winner else ():
+            self._contest.rematch(rival, min(max(self._remaining(), _LAST_RACE_SECONDS), _LONGEST_RACE_SECONDS))
         if (winner := self._contest.winner) is None:
             super()._finish()
         elif self._rig.runner.winner is None:  # Its baseline may have been shown to be wrong, so check it again.
@@ -113,6 +117,14 @@ class RangeJob(Job):
             return False
         ratio = math.prod(heat.time_against(self._served()) ** heat.part.weight for heat in self._heats)
         return ratio < 1 - 2 * REQUIRED_GAIN
+
+    def _join_now(self) -> bool:
+        """False if the joined kernel fails."""
+        self._join()
+        schedule = self._joining
+        while self._joining:
+            self._step()
+        return schedule is None or self._supply.was_measured(schedule)
 
     def _join(self) -> None:
         """Order a kernel of the heats' winners, unless it is the one that is served."""
