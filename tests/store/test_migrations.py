@@ -67,7 +67,6 @@ def test_the_list_of_revisions_matches_their_files():
 
 
 def test_a_current_sqlite_file_opens_without_alembic_or_the_extra(sqlite_url):
-    migrate(sqlite_url)
     program = "import sys, loopwright_store; loopwright_store.Store(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program, sqlite_url], text=True).split()
     assert {"alembic", "procrastinate", "psycopg"} & set(modules) == set()

@@ -62,9 +62,12 @@ def read(path: Path) -> list[Entry]:
     """Raises UsageError."""
     document = _parse(path)
     if not isinstance(document, dict) or document.get("kind") != KIND:
-        raise UsageError(f"{path} is not a file of schedules; make one with: loopwright schedules export FILE.json")
+        raise UsageError(
+            f'{path} is not a file of schedules, which `loopwright schedules export` marks "kind": "{KIND}"'
+        )
     if (found := document.get("format")) != FORMAT:
-        raise UsageError(f"{path} has format {found!r:.20}, and this release reads format {FORMAT}; upgrade Loopwright")
+        advice = "upgrade Loopwright" if isinstance(found, int) and found > FORMAT else f'write "format": {FORMAT}'
+        raise UsageError(f"{path} has format {found!r:.20}, and this release reads format {FORMAT}; {advice}")
     if not isinstance(items := document.get("schedules"), list):
         raise UsageError(f'{path} has no list under "schedules"')
     entries = []
