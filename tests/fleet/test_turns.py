@@ -26,7 +26,7 @@ def have_kernels(site, *jobs):
 
 
 def test_one_busy_worker_gives_way_to_a_new_job_and_all_do_to_a_batch(site, rigged_worker):
-    workers = [rigged_worker(), rigged_worker()]
+    workers = [rigged_worker(f"slices.SLICE_SECONDS = {HOUR}") for _ in range(2)]
     long = [submit(site, size, priority=5) for size in (10, 11)]
     have_kernels(site, *long)
     until(lambda: all(job.state == "running" for job in now(site, *long)))

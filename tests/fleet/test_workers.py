@@ -80,6 +80,30 @@ def test_trouble_that_follows_a_job_cannot_go_on_for_ever(site, rigged_worker):
     worker.stop()
 
 
+def test_a_dead_workers_job_goes_on_from_its_trials_with_the_budget_that_is_left(site, rigged_worker):
+    job = site.submit(budget=600)
+    first = rigged_worker(kernels=("slow", "middling"))
+    reaches(site, job, lambda job: job.best and rigged.name_of(job.best.schedule) == "middling")
+    first.kill()
+    left = site.store.jobs.get(job.id)
+    site.store.workers.retire(left.worker)  # The fault tests wait for the lease instead.
+
+    spy = """
+import logging
+script = toolchain.start_search
+def start_search(problem, target, settings, experience):
+    logging.warning("recalls %s", [trial.values["name"] for trial in experience.own])
+    return script(problem, target, settings, experience)
+toolchain = replace(toolchain, start_search=start_search)
+"""
+    second = rigged_worker(spy, ("middling", "fast"), endless=False)
+    job = ends(site, job)
+    assert (job.state, job.attempt, site.winners()) == ("succeeded", 2, ["slow", "middling", "fast"])
+    assert left.remaining_seconds < 600
+    second.wait_for(f"with {left.remaining_seconds:.3g} s left and 2 trials saved")
+    second.wait_for("recalls ['middling']")
+
+
 def test_a_job_with_no_kernel_counts_the_failures_of_all_its_attempts(site, rigged_worker):
     job = site.submit()
     first = rigged_worker(kernels=("wrong_once", "illegal"))
