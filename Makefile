@@ -17,13 +17,15 @@ GPU_SETUP := $(VENV)/installed-cuda
 GPU_PYTHON := $(BIN)/python
 endif
 
-.PHONY: demo test test-gpu fuzz bench bench-search bench-tvm bench-gpu lint format clean unpack-wheels
+.PHONY: demo test test-gpu fuzz bench bench-tvm bench-gpu lint format clean unpack-wheels
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
+# Once PyTorch is imported, the test processes' threads would spin against each other.
+JOBS ?= 2
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest $(TESTS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(TESTS)
 
 # The tests that use a GPU, on a real one; `make test` runs most of them on a mock driver.
 test-gpu: $(GPU_SETUP)
@@ -45,9 +47,9 @@ bench-tvm: $(VENV)/installed-bench
 bench-gpu: $(GPU_SETUP)
 	$(GPU_PYTHON) -m benchmarks.race --target cuda $(BENCH)
 
-# Compares the samplers, and measures the search's pace, in about 8 minutes: make bench-search BENCH="--budget 30"
-bench-search: $(VENV)/installed
-	$(BIN)/python -m benchmarks.search $(BENCH)
+# Any other module of benchmarks/: make bench-search BENCH="--budget 30"
+bench-%: $(VENV)/installed-bench
+	$(BIN)/python -m benchmarks.$* $(BENCH)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
