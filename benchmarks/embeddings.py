@@ -57,10 +57,13 @@ def tuned_kernels(model: Model, seconds: float, cache: str) -> dict[str, lw.Kern
         jobs = {name: client.wait(job) for name, job in jobs.items()}
         print(f"Tuning took {time.monotonic() - start:.0f} s of wall time.\n")
 
-        kernels = ask_for_kernels(client, model, budget)
         for name, job in jobs.items():
-            origin = "the job's winner" if kernels[name].artifact == job.artifact else "the default schedule"
-            print(f"- {name}: {job.state} after {job.trials} trials; runs {origin}")
+            print(f"- {name}: {job.state} after {job.trials} trials")
+        if lacking := [f"{name} ({job.error or job.state})" for name, job in jobs.items() if not job.artifact]:
+            raise BenchmarkError(f"no kernel for {', '.join(lacking)}; use an idle machine, or a larger --budget")
+        kernels = ask_for_kernels(client, model, budget)
+        if stale := [name for name, job in jobs.items() if kernels[name].artifact != job.artifact]:
+            raise BenchmarkError(f"the client does not run the service's winner for {', '.join(stale)}")
         return kernels
 
 

@@ -32,7 +32,8 @@ class Need:
 def needs(model: Model) -> dict[str, Need]:
     config = model.config
     width, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
-    length, tokens = (1, config["max_seq_length"]), (1, _most_tokens(model))
+    (empty,) = model.tokenize([""])  # It still has the tokens that mark its ends.
+    length, tokens = (len(empty), config["max_seq_length"]), (len(empty), _most_tokens(model))
     attention = Path(__file__).with_name("self_attention.op").read_text()
     return {
         "qkv": Need("lib:dense", {"M": tokens, "K": width, "N": 3 * width}, ("W", "Bias"), 0.18),

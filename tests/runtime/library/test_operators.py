@@ -94,16 +94,16 @@ def test_a_convolution_of_open_sizes_serves_any_image():
 @pytest.mark.parametrize(
     ("name", "sizes", "cause"),
     [
-        ("conv2d", {"groups": 4}, "C % groups == 0"),
-        ("conv2d", {"groups": 0}, "groups >= 1"),
-        ("conv2d", {"stride": 0}, "stride >= 1"),
-        ("conv2d", {"KH": 8}, "OH >= 1"),
-        ("conv2d", {"KH": 20}, "OH >= 1"),
-        ("conv1d", {"dilation": 7}, "OL >= 1"),
-        ("conv2d_per_axis", {"stride_w": 0}, "stride_w, dilation_h"),
-        ("max_pool2d", {"padding": 2}, "kernel_size >= "),
-        ("avg_pool2d", {"kernel_size": 8}, "OH >= 1"),
-        ("group_norm", {"groups": 4}, "C % groups == 0"),
+        ("conv2d", {"groups": 4}, "groups must divide C"),
+        ("conv2d", {"groups": 0}, "must be at least 1"),
+        ("conv2d", {"stride": 0}, "must be at least 1"),
+        ("conv2d", {"KH": 8}, "must fit in the padded"),
+        ("conv2d", {"KH": 20}, "must fit in the padded"),
+        ("conv1d", {"dilation": 7}, "must fit in the padded"),
+        ("conv2d_per_axis", {"stride_w": 0}, "start at 1"),
+        ("max_pool2d", {"padding": 2}, "twice the padding"),
+        ("avg_pool2d", {"kernel_size": 8}, "must fit in the padded"),
+        ("group_norm", {"groups": 4}, "groups must divide C"),
     ],
 )
 def test_sizes_that_pytorch_refuses_are_refused(name, sizes, cause):
