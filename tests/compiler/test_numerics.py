@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 DOT = "def dot(A: f32[M, K], B: f32[K]) -> f32[M]:\n    C[i] = sum(A[i, k] * B[k] for k in range(K))\n    return C\n"
 WINDOW = """
 def window(A: f32[M, 3, 5]) -> f32[M]:
-    C[i] = max(A[i, r, s] for r in range(3) for s in range(5))
+    C[i] = sum(A[i, r, s] for r in range(3) for s in range(5))
     return C
 """
 CASES = {
@@ -94,6 +94,30 @@ def test_a_step_that_would_reorder_terms_is_refused(source, schedule, cause):
     with pytest.raises(lw.ScheduleError, match=cause) as refusal:
         lw.build(source, schedule, sizes, "sim", numerics="fixed")
     assert refusal.value.line == 2
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim", "cuda:sm_75", "cuda:sm_90"])
+@pytest.mark.parametrize("is_inlined", [False, True])
+def test_the_negative_zero_is_the_lesser_in_any_order(target, is_inlined, request):
+    source = """
+def f(A: f32[3, 9]) -> (f32[3], f32[3], f32[3], f32[3]):
+    Z[i] = 0.0
+    High[i] = max(Z[i], A[i, 0])
+    Low[i] = min(Z[i], A[i, 0])
+    Most[i] = max(A[i, k] for k in range(9))
+    Least[i] = min(A[i, k] for k in range(9))
+    return High, Low, Most, Least
+"""
+    schedule = "Z.inline()\nMost.vectorize(k)\nLeast.vectorize(k)\n" * is_inlined
+    if target.startswith("cuda"):
+        request.getfixturevalue("gpu")
+        schedule = "Z.inline()\n" + "".join(
+            f'{name}.bind(i, "blockIdx.x")\n' for name in ("High", "Low", "Most", "Least")
+        )
+        schedule += 'Most.bind(k, "threadIdx.x")\nLeast.bind(k, "threadIdx.x")' * is_inlined
+    zeros = np.array([[-0.0] * 9, [0.0] + [-0.0] * 8, [-0.0] + [0.0] * 8], np.float32)
+    results = lw.build(source, schedule, target=target, numerics="fixed")(zeros)
+    assert np.signbit(results).tolist() == [[0, 0, 0], [1, 0, 1], [1, 0, 0], [1, 1, 1]]
 
 
 @pytest.mark.parametrize("reduction", ["sum(i32(A[k] * 9) for k in range(N))", "argmax(A[k] for k in range(N))"])

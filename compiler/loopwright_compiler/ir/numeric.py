@@ -52,6 +52,8 @@ _OPERATIONS: Final[dict[str, Callable[..., Any]]] = {
     "abs": np.abs,
     "min": lambda *operands: np.minimum.reduce(np.broadcast_arrays(*operands)),
     "max": lambda *operands: np.maximum.reduce(np.broadcast_arrays(*operands)),
+    "minimum": lambda a, b: np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b)),
+    "maximum": lambda a, b: np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b)),
     "pow": _power,
     "and": lambda *operands: np.bitwise_and.reduce(np.broadcast_arrays(*operands)),
     "or": lambda *operands: np.bitwise_or.reduce(np.broadcast_arrays(*operands)),

@@ -9,6 +9,7 @@ from typing import Final
 from loopwright_compiler.codegen.math.conversion import convert
 from loopwright_compiler.codegen.math.division import floor_divide
 from loopwright_compiler.codegen.math.exponential import erf, exp, sigmoid, tanh
+from loopwright_compiler.codegen.math.extremes import maximum, minimum
 from loopwright_compiler.codegen.math.logarithm import log, log1p
 from loopwright_compiler.codegen.math.power import power, rsqrt
 from loopwright_compiler.codegen.math.trigonometry import cos, sin
@@ -23,6 +24,8 @@ _FUNCTIONS: Final[dict[str, Callable[..., Expr]]] = {
     "floordiv": lambda dividend, divisor: floor_divide(dividend, divisor)[0],
     "log": log,
     "log1p": log1p,
+    "maximum": maximum,
+    "minimum": minimum,
     "mod": lambda dividend, divisor: floor_divide(dividend, divisor)[1],
     "pow": power,
     "rsqrt": rsqrt,
