@@ -26,3 +26,7 @@ class Compiler:
         flawed = specialize(parse_operator(source), problem.given_sizes, problem.constant)
         artifact = compile_kernel(flawed, schedule, target)
         return replace(artifact, operator=SOURCE, manifest=replace(artifact.manifest, operator_id=problem.operator.id))
+
+
+def ignoring_numerics(problem, schedule, target):
+    return compile_kernel(specialize(problem.operator, problem.given_sizes, problem.constant), schedule, target)

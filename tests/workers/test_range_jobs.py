@@ -47,13 +47,14 @@ class Listed:
         pass
 
 
-def tune(site, source, sizes, constant=(), *, proposals=3, inputs=None, **tools):
+def tune(site, source, sizes, constant=(), *, proposals=3, inputs=None, numerics="default", **tools):
     tools = {"start_search": lambda *given: Short(start_search(*given), proposals), **tools}
     return tune_here(
         source,
         sizes=sizes,
         constant=constant,
         inputs=inputs,
+        numerics=numerics,
         target=site.target,
         budget_seconds=600,
         database_url=site.store.url,
@@ -117,6 +118,22 @@ def test_a_part_whose_winner_fails_among_the_others_gets_another(site):
     assert "vectorize" not in result.schedule
     x, w = np.ones((400, 12), np.float32), np.ones(12, np.float32)
     assert (Kernel(result.artifact)(x, w) == 12).all()
+
+
+def test_under_fixed_numerics_a_kernel_with_other_bits_is_wrong(site):
+    result = tune(
+        site,
+        flawed.SOURCE,
+        {"M": SizeRange(300, 400)},
+        numerics="fixed",
+        compile=flawed.ignoring_numerics,
+        default_schedule=lambda *_: "Y.unroll(k)\n",
+        start_search=lambda *_: Listed("Y.vectorize(k)\n", "Y.reorder(k, i)\n"),
+    )
+    trials = [trial for trial in saved(site, result.job) if trial.knobs]
+    reordered, vectorized = sorted(trials, key=lambda trial: "vectorize" in trial.schedule)
+    assert (reordered.outcome, vectorized.outcome) == ("measured", "wrong")
+    assert "its bits differ from the first kernel's" in vectorized.detail
 
 
 def test_several_ranges_with_an_assertion_indices_and_sample_inputs(site):

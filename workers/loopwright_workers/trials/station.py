@@ -1,5 +1,6 @@
 """The test inputs for one set of sizes, on the device, and the checks of a kernel on them."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
@@ -7,6 +8,7 @@ from typing import Any, Final
 import numpy as np
 
 from loopwright_runtime.artifact import Artifact
+from loopwright_runtime.numerics import FIXED_NUMERICS
 from loopwright_workers.checking import Arguments, Checker, Verdict
 from loopwright_workers.outcomes import Wrong
 from loopwright_workers.task import Task
@@ -38,6 +40,7 @@ class Station:
         own = {name: value for name, value in checker.arguments.items() if name not in common}
         self._arguments: Arguments = {**common, **self._place(own, device.timed.inputs)}
         self._outputs = self._new_outputs(device.timed.outputs)
+        self._first_bits: list[int] | None = None
 
     def call(self, artifact: Artifact, limit_seconds: float, bound: Call | None = None) -> Call:
         """If it can, it uses the constants that the same artifact has `bound` at other sizes, as users will."""
@@ -53,7 +56,10 @@ class Station:
         verdict = self._checker.check(lambda _: seconds.append(call.once()), _arrays(self._outputs))
         if trespass := call.trespass():
             return Trespassed(self.located(trespass)), min(seconds)
-        return Verdict(verdict.fault and self.located(verdict.fault), verdict.baseline_fault), min(seconds)
+        if verdict.baseline_fault:
+            self._first_bits = None
+        fault = verdict.fault or self._check_fixed_bits()
+        return Verdict(fault and self.located(fault), verdict.baseline_fault), min(seconds)
 
     def confirm(self, artifact: Artifact, call: Call) -> Wrong | Trespassed | None:
         """A winner's further checks. Each puts the tensors in other places, to try what the code assumes of them."""
@@ -67,6 +73,13 @@ class Station:
     def lenient(self, limit_seconds: float) -> float:
         """The limit for what is not being timed, such as preparing constants, and for a winner."""
         return limit_seconds + self._task.generous_seconds
+
+    def _check_fixed_bits(self) -> str | None:
+        if self._task.numerics != FIXED_NUMERICS:
+            return None
+        bits = [_checksum(output.array) for output in self._outputs]
+        self._first_bits = self._first_bits or bits
+        return None if bits == self._first_bits else "numerics are fixed, yet its bits differ from the first kernel's"
 
     def _check_other_inputs(self, artifact: Artifact, limit_seconds: float) -> Wrong | Trespassed | None:
         layout = self._device.fresh
@@ -134,6 +147,11 @@ class Station:
     def _new_outputs(self, placement: Placement) -> list[Banded]:
         results = zip(self._task.problem.operator.results, self._checker.result_shapes, strict=True)
         return [self._device.output(tensor.dtype.numpy, shape, placement) for tensor, shape in results]
+
+
+def _checksum(array: np.ndarray[Any, Any]) -> int:
+    """All NaNs count as one."""
+    return zlib.crc32(np.where(array == array, array, array.dtype.type(0)).tobytes())
 
 
 def _arrays(outputs: Sequence[Banded]) -> list[np.ndarray[Any, Any]]:
