@@ -201,6 +201,16 @@ def test_the_schedule_reproduces_the_artifact_in_other_names_too():
     assert (first.manifest.size_ranges, first.manifest.fixed_sizes) == ({"M": (1, 12)}, {"K": 5, "N": 16})
 
 
+def test_a_stray_pass_does_not_change_a_translation():
+    origin, canonical = parsed(PRODUCT), parsed(canonical_source(PRODUCT))
+    steps = ["if M == 1:", '    C = S.cache_write("local")', "    C.unroll(j)", "else:", "    pass", ""]
+    plain, padded = (
+        translate_schedule("\n".join(lines), origin, canonical)
+        for lines in (steps, [*steps[:2], "    pass", *steps[2:]])
+    )
+    assert padded.replace("    pass\n", "", 1) == plain
+
+
 @pytest.mark.parametrize(
     ("schedule", "line", "words"),
     [

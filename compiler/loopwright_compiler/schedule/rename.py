@@ -96,8 +96,9 @@ def _renamed(lines: Iterable[_Step | str], spelling: _Spelling) -> str:
 
     written = []
     for line in lines:
-        if isinstance(line, str):  # Each variant makes up its own names.
-            stages, loops = _Names(spelling.stages, spelling.values), {}
+        if isinstance(line, str):
+            if line.endswith(":"):  # Each variant makes up its own names.
+                stages, loops = _Names(spelling.stages, spelling.values), {}
             written.append(f"{line}\n")
             continue
         own = owner = loops_of(line.stage)
