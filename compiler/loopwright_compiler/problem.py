@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from math import prod
 from typing import Final
 
@@ -37,6 +36,8 @@ class Problem:
     pipeline: Pipeline
     numerics: str = DEFAULT_NUMERICS
     ranges: dict[str, SizeRange] = field(default_factory=dict)
+    # Not a `cached_property`: under Python 3.11's one lock for it, a slow proof would hold up every thread.
+    _largest: list["Problem"] = field(default_factory=list, init=False, repr=False)
 
     @property
     def given_sizes(self) -> dict[str, Size]:
@@ -59,11 +60,16 @@ class Problem:
         """The same, with these values or ranges in the place of its own."""
         return specialize(self.operator, {**self.given_sizes, **sizes}, self.constant, self.numerics)
 
-    @cached_property
+    @property
     def largest(self) -> "Problem":
         """The problem at the accepted sizes that cost most. Raises OperatorError if it accepts none near the top."""
         if not self.ranges:
             return self
+        if not self._largest:
+            self._largest.append(self._find_largest())
+        return self._largest[0]
+
+    def _find_largest(self) -> "Problem":
         self.require_all_sizes()
         top = {name: span.max for name, span in self.ranges.items()}
         best = self.at(self.accepted_near(top) or top)

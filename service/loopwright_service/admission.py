@@ -7,7 +7,7 @@ from typing import Final
 
 from loopwright_compiler import Problem
 from loopwright_runtime.sizes import SizeRange, ends
-from loopwright_service import limits, sources
+from loopwright_service import limits, reading, sources
 from loopwright_service.fleet import Fleet
 from loopwright_service.problems import Refusal
 from loopwright_service.requests import KernelKey, NewJob, SearchSettings
@@ -28,7 +28,7 @@ def identify(store: Store, body: KernelKey) -> tuple[str, Key]:
     """The operator's text and the key, with its hardware as it was given. Its sizes have not been checked."""
     source = body.source if body.operator is None else posted_source(store, body.operator, 422)
     assert source is not None
-    with limits.reading():
+    with reading.limited():
         operator = sources.parse(source)
     defaults = {each.size.name: each.default for each in operator.sizes if each.default is not None}
     sizes = defaults | {name: ends(size) for name, size in body.sizes.items()}
@@ -36,14 +36,14 @@ def identify(store: Store, body: KernelKey) -> tuple[str, Key]:
 
 
 def identify_soundly(store: Store, body: KernelKey) -> tuple[str, Key]:
-    with limits.reading():
+    with reading.limited():
         source, key = identify(store, body)
         sources.specialized(source, key)
     return source, key
 
 
 def read(store: Store, fleet: Fleet, body: NewJob) -> Order:
-    with limits.reading():
+    with reading.limited():
         source, key = identify(store, body)
         problem = sources.specialized(source, key)
     _check_ranges(problem, body)
@@ -58,10 +58,9 @@ def read(store: Store, fleet: Fleet, body: NewJob) -> Order:
 
 def admit(store: Store, order: Order) -> JobRequest:
     """The request, ready to be queued. Only tuning is limited: a kernel of any size that is stored is served."""
-    with limits.reading():
+    with reading.limited():
         limits.check_job(order.problem)
-        operator = sources.stored(order.request.source)
-    store.operators.add(operator)
+    store.operators.add(sources.stored(order.request.source))
     return order.request
 
 

@@ -1,11 +1,9 @@
 """The service's limits and defaults. docs/security.md states them."""
 
 import math
-from contextlib import AbstractContextManager
 from typing import Final
 
 from loopwright_compiler import Problem
-from loopwright_compiler.language import effort
 from loopwright_compiler.problem import typical_extents
 from loopwright_service.problems import Refusal
 
@@ -16,8 +14,9 @@ BODY_PUNCTUATION: Final = 20_000
 READER_BODY_BYTES: Final = 1 << 20
 """Sample inputs are of no use to a caller who may not queue a job."""
 
-READING_SECONDS: Final = 0.5
-"""Of processor time, to read a request's operator and prove its bounds."""
+READING_SECONDS: Final = 0.4
+READING_SECONDS_IN_ALL: Final = 20
+"""Of processor time, to read a request's operator and prove its bounds: at a stretch, and for all of its stages."""
 
 TENSOR_BYTES: Final = 16 << 30
 STAGE_ELEMENTS: Final = 1 << 38
@@ -36,11 +35,6 @@ DEFAULT_PAGE_ITEMS: Final = 100
 
 RETRY_SECONDS: Final = 5 * 60
 """For this long after a job fails, a miss reports that job instead of queueing another."""
-
-
-def reading() -> AbstractContextManager[None]:
-    """For all work on a caller's text. Not for a stored one: what was accepted once must always be shown."""
-    return effort.limited(READING_SECONDS)
 
 
 def check_job(problem: Problem) -> None:

@@ -8,7 +8,7 @@ from typing import Final
 
 from loopwright_compiler.language import effort
 from loopwright_runtime.errors import Error, OperatorError
-from loopwright_service import admission, answers, limits, sources, storms, views
+from loopwright_service import admission, answers, limits, reading, sources, storms, views
 from loopwright_service.access import Caller
 from loopwright_service.fleet import Fleet
 from loopwright_service.problems import Refusal
@@ -17,6 +17,8 @@ from loopwright_store import Job, JobRequest, Key, QueueFullError, Store, Winner
 
 _GLANCE_SECONDS: Final = 0.002
 """Enough for a text that has been read before. One that has not must not hold up the others."""
+
+_LEFT_FOR_LATER: Final = Refusal, Error, effort.UnfinishedError
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,46 +37,48 @@ def find_plain_hits(store: Store, bodies: Sequence[WantedKernel]) -> list[answer
     """
     fleet, asked = Fleet.recent(store), dict[int, tuple[str, Key]]()
     for place, body in enumerate(bodies):
-        with suppress(Refusal, Error), effort.limited(_GLANCE_SECONDS):
+        with suppress(*_LEFT_FOR_LATER), effort.glance(_GLANCE_SECONDS):
             source, key = admission.identify(store, body)
             asked[place] = source, fleet.place(key)
     hits: list[answers.Kernel | None] = [None] * len(bodies)
     covering = store.winners.covering_each([key for _, key in asked.values()])
     for (place, (source, key)), winners in zip(asked.items(), covering, strict=True):
-        with suppress(Refusal, Error):
-            with effort.limited(_GLANCE_SECONDS):
-                winner = _served(fleet, key, source, winners)
+        with suppress(*_LEFT_FOR_LATER), effort.glance(_GLANCE_SECONDS):
+            winner = _served(fleet, key, source, winners)
             if winner and not _wants_its_own(bodies[place], key, winner):
                 hits[place] = views.kernel(winner, source, fleet.is_exact(key, winner))
     return hits
 
 
+@reading.in_lanes
 def find_or_queue(store: Store, body: WantedKernel, caller: Caller) -> answers.Kernel | answers.Miss | Pending:
     fleet = Fleet.read(store)
-    with limits.reading():
-        order = admission.read(store, fleet, body)
-        key, source = order.request.key, order.request.source
-        winner = _served(fleet, key, source, store.winners.covering(key))
-        if winner is None:
-            if not body.queue:
-                raise Refusal(404, "there is no kernel for this key; leave out `queue: false` to have one tuned")
-            caller.require("submit", "there is no kernel for this key, and queueing a job")
-            admission.admit(store, order)
+    order = admission.read(store, fleet, body)
+    key, source = order.request.key, order.request.source
+    covering = store.winners.covering(key)
+    with reading.limited():
+        winner = _served(fleet, key, source, covering)
     if winner is None:
-        job = _queue(store, order.request, caller, exact=body.exact_sizes)
+        if not body.queue:
+            raise Refusal(404, "there is no kernel for this key; leave out `queue: false` to have one tuned")
+        caller.require("submit", "there is no kernel for this key, and queueing a job")
+        job = _queue(store, admission.admit(store, order), caller, exact=body.exact_sizes)
         admission.warn_if_stranded(job, fleet)
         is_worth_a_look = body.wait_seconds or job.best or not job.is_live
         return Pending(key, source, job) if is_worth_a_look else views.miss(job, fleet)
     tuning = _tune_exactly(store, order, caller) if _wants_its_own(body, key, winner) and caller.may("submit") else None
-    return views.kernel(winner, source, fleet.is_exact(key, winner), tuning)
+    with reading.limited():
+        return views.kernel(winner, source, fleet.is_exact(key, winner), tuning)
 
 
+@reading.in_lanes
 def look_again(store: Store, pending: Pending) -> answers.Kernel | answers.Miss:
     fleet = Fleet.read(store)
     job = store.jobs.get(pending.job.id) or pending.job  # A worker may have settled its key meanwhile.
     key = replace(pending.key, isa=job.key.isa, threads=job.key.threads)
     if winner := fleet.choose(key, store.winners.covering(key)):
-        return views.kernel(winner, pending.source, fleet.is_exact(key, winner))
+        with reading.limited():
+            return views.kernel(winner, pending.source, fleet.is_exact(key, winner))
     return views.miss(job, fleet)
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 from loopwright_compiler import Problem, specialize, translate_schedule
 from loopwright_compiler.depth import deep_recursion
 from loopwright_compiler.ir.expr import TRUE, Const, Expr
 from loopwright_compiler.ir.walk import nodes, substitute
-from loopwright_compiler.language import canonical_source, effort, parse_operator, tree
+from loopwright_compiler.language import tree
+from loopwright_compiler.language.parser import parse_and_rename
 from loopwright_compiler.language.tree import Operator
 from loopwright_compiler.language.walk import post_order
 from loopwright_runtime.errors import OperatorError
@@ -19,15 +20,16 @@ from loopwright_store.key import bounds
 _Sizes: TypeAlias = tuple[tuple[str, KeySize], ...]
 
 
-@lru_cache(maxsize=256)
+_read: Final = lru_cache(maxsize=256)(parse_and_rename)
+
+
 def parse(source: str) -> Operator:
-    return parse_operator(source)
+    return _read(source)[0]
 
 
-@lru_cache(maxsize=256)
 def stored(source: str) -> StoredOperator:
-    operator = parse(source)
-    return StoredOperator(operator.id, operator.name, source, canonical_source(source))
+    operator, canonical_source = _read(source)
+    return StoredOperator(operator.id, operator.name, source, canonical_source)
 
 
 def specialized(source: str, key: Key) -> Problem:
@@ -64,7 +66,6 @@ def _conditions(source: str, sizes: _Sizes) -> list[Expr] | None:
     try:
         pipeline = specialize(parse(source), dict(sizes)).pipeline
     except OperatorError:
-        effort.check()  # To be out of time says nothing about the operator, and must not be remembered.
         return None
     given = {size >= 0 for size in pipeline.sizes}
     conditions = [need.condition for need in pipeline.requirements if need.condition not in given]

@@ -8,7 +8,7 @@ from loopwright_compiler.language.tree import Operator
 from loopwright_compiler.problem import MOST_RANGES
 from loopwright_runtime.errors import OperatorError
 from loopwright_runtime.sizes import SizeRange
-from loopwright_service import limits, sources
+from loopwright_service import limits, reading, sources
 from loopwright_service.problems import Refusal
 from loopwright_store import EarlierMiss, JobRequest, Key
 from loopwright_store.key import bounds
@@ -40,7 +40,7 @@ def widen(request: JobRequest, earlier: Sequence[EarlierMiss]) -> JobRequest:
     names, storm = _storm(
         key, list({miss.key.problem: miss for miss in earlier}.values()), sources.parse(request.source)
     )
-    with limits.reading():
+    with reading.limited():
         box = _largest_admissible(request, {name: _roomy(key, name, storm) for name in names}) if names else None
     if box is None:
         return request

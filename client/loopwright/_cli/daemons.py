@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,9 @@ from loopwright_workers.hardware import require_tunable
 
 # Requests may wait minutes for a kernel, and must not hold up a shutdown.
 _SHUTDOWN_SECONDS: Final = 2
+
+# While one thread reads a slow source, the others wait this long for the interpreter after each system call.
+_SWITCH_SECONDS: Final = 0.0005
 
 _log: Final = logging.getLogger("loopwright.service")
 
@@ -82,6 +86,7 @@ def serve(host: str, port: int, workers: int, target_names: Sequence[str]) -> No
         _log.info("listening on http://%s:%d, with the database %s", name, listener.getsockname()[1], store.name)
         server: uvicorn.Server = uvicorn.Server(settings)
         gc.freeze()  # A full collection would walk all that was imported, and stall every request meanwhile.
+        sys.setswitchinterval(_SWITCH_SECONDS)
         server.run([listener])
 
 

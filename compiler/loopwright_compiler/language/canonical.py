@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 from typing import Final, TypeAlias
 
+from loopwright_compiler.language import effort
 from loopwright_compiler.language.scope import Binding
 
 Names: TypeAlias = Mapping[ast.Name | ast.arg, str]
@@ -57,6 +58,7 @@ def canonical_names(
             binding = mentions[node]
             if binding.kind in supplies and binding not in chosen:
                 chosen[binding] = next(supplies[binding.kind])
+        effort.finish_stage()
     return {node: chosen[binding] for node, binding in mentions.items() if binding in chosen}
 
 

@@ -17,16 +17,17 @@ _FORM: Final = "an operator is one plain function, as in `def copy(A: f32[N]) ->
 
 def parse_operator(source: str) -> tree.Operator:
     """Reads and types an operator, or raises `OperatorError`."""
-    return _parse(source)[0]
+    return parse_and_rename(source)[0]
 
 
 def canonical_source(source: str) -> str:
     """The same operator, with the same id, under names of stages and loops that depend only on that id."""
-    return _parse(source)[1]
+    return parse_and_rename(source)[1]
 
 
 @effort.limited(effort.LOCAL_SECONDS)
-def _parse(source: str) -> tuple[tree.Operator, str]:
+def parse_and_rename(source: str) -> tuple[tree.Operator, str]:
+    """Both of those, for the price of one."""
     function = _only_function(parse_text(source, OperatorError))
     try:
         return _read(source, function)
@@ -63,6 +64,7 @@ def _read(source: str, function: ast.FunctionDef) -> tuple[tree.Operator, str]:
     body = Body(reader, signature)
     for statement in statements[:-1]:
         body.read(statement)
+        effort.finish_stage()
     results = body.read_return(statements[-1])
 
     taken = [*signature.parameters, *(size.size.name for size in signature.sizes)]

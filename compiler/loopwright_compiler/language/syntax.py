@@ -17,6 +17,9 @@ MAX_SYNTAX_DEPTH: Final = 1100
 MAX_BRACES: Final = 1000
 """They are of use only in comments, and Python 3.11 takes quadratic time over those of an f-string."""
 
+_SECONDS_PER_CHARACTER: Final = 3e-6
+"""About what it takes to parse a text and check its syntax."""
+
 _FILENAME: Final = "<loopwright text>"
 _FORBIDDEN: Final = re.compile("[\0\ud800-\udfff]")
 _FIRST_CODE: Final = re.compile(r"^([ \t]*)[^#\s]", re.MULTILINE)
@@ -39,6 +42,7 @@ def parse_text(text: str, error_class: type[SourceError]) -> ast.Module:
     column `col_offset + 1` of the text as given.
     """
     _check_characters(text, error_class)
+    effort.check(ahead=len(text) * _SECONDS_PER_CHARACTER)
     lines = split_lines(text)
     code = "\n".join(lines) + "\n"
     first = _FIRST_CODE.search(code)
@@ -102,6 +106,8 @@ def _place_and_check(module: ast.Module, lines: list[str], added_lines: int, err
     while pending:
         effort.check()
         node, depth = pending.pop()
+        if isinstance(node, ast.Assign):
+            effort.finish_stage()
         if isinstance(node, ast.expr | ast.stmt | ast.arg | ast.keyword):
             node.lineno -= added_lines
             node.end_lineno = (node.end_lineno or 0) - added_lines

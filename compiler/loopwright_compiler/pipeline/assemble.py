@@ -8,7 +8,7 @@ from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FALSE, TRUE, Buffer, Const, Expr, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.walk import nodes
-from loopwright_compiler.language import tree
+from loopwright_compiler.language import effort, tree
 from loopwright_compiler.pipeline.domains import Obligation, infer_domains
 from loopwright_compiler.pipeline.extract import extract_reductions
 from loopwright_compiler.pipeline.naming import own_reduction, stage_names
@@ -97,6 +97,7 @@ def _stages(operator: tree.Operator, translator: Translator) -> list[Stage]:
         stage = translator.stage(source, own)
         inner = {variable: names[origin] for variable, origin in translator.origins.items() if origin is not own}
         stages += extract_reductions(stage, inner, translator.data_bound, translator.numbering)
+        effort.finish_stage()
     return stages
 
 
@@ -209,6 +210,7 @@ class _Checks:
         positions = {stage.names[0]: stage.position for stage in operator.stages}
         at = operator.stages[-1].position
         for stage in reversed(list(stages)):
+            effort.finish_stage()
             at = positions.get(stage.name, at)
             if stage.live is FALSE:
                 continue

@@ -8,6 +8,7 @@ from loopwright_compiler.ir.expr import FALSE, ZERO, Buffer, Expr, Load, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.simplify import proves, simplify
+from loopwright_compiler.language import effort
 from loopwright_compiler.pipeline.reads import RegionRead, regions_read
 from loopwright_compiler.pipeline.stage import Stage
 from loopwright_runtime.errors import OperatorError
@@ -57,6 +58,7 @@ def infer_domains(
                 box = tuple([_reached(read, axis) for axis in range(len(read.ends))])
                 needs.setdefault(read.load.buffer, []).append((happens, box))
         obligations[:0] = own
+        effort.finish_stage()
     return tuple(done[::-1]), obligations
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Final
 
 from fastapi import APIRouter, Header, Query, Response
 
-from loopwright_service import admission, answers, limits, views
+from loopwright_service import admission, answers, limits, reading, views
 from loopwright_service.access import Reader, Submitter
 from loopwright_service.bodies import JsonRoute
 from loopwright_service.fleet import Fleet
@@ -29,13 +29,13 @@ _IdempotencyKey = Annotated[
 
 
 @router.post("", status_code=202)
+@reading.in_lanes
 def submit_job(
     caller: Submitter, body: NewJob, store: TheStore, response: Response, idempotency_key: _IdempotencyKey = None
 ) -> answers.Job:
     """Queue a job, or share the live one that has the same key, ranges, inputs and search."""
     fleet = Fleet.read(store)
-    with limits.reading():
-        request = replace(admission.admit(store, admission.read(store, fleet, body)), owner=caller.id)
+    request = replace(admission.admit(store, admission.read(store, fleet, body)), owner=caller.id)
     job = store.jobs.submit(request, idempotency_key=idempotency_key, most_queued=limits.QUEUED_JOBS)
     _log.info("job %s is submitted for %s", job.id, job.name, extra={"job": job.id, "token": caller.id})
     admission.warn_if_stranded(job, fleet)

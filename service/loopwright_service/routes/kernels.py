@@ -4,10 +4,9 @@ import logging
 from typing import Annotated, Final
 
 from fastapi import APIRouter, Query, Request, Response
-from starlette.concurrency import run_in_threadpool
 
 from loopwright_runtime.sizes import read_size
-from loopwright_service import admission, answers, resolving, views
+from loopwright_service import admission, answers, reading, resolving, views
 from loopwright_service.access import Admin, Reader
 from loopwright_service.bodies import JsonRoute
 from loopwright_service.fleet import Fleet
@@ -33,11 +32,11 @@ async def resolve_kernel(body: WantedKernel, caller: Reader, request: Request) -
     """
     state = request.app.state  # As dependencies, these would cost a tenth of a hit.
     found: answers.Kernel | answers.Miss | resolving.Pending
-    found = await state.hits.ask(body) or await run_in_threadpool(resolving.find_or_queue, state.store, body, caller)
+    found = await state.hits.ask(body) or await resolving.find_or_queue(state.store, body, caller)
     if isinstance(found, resolving.Pending):
         if body.wait_seconds:
             await state.waiting_room.wait(found.job.id, body.wait_seconds)
-        found = await run_in_threadpool(resolving.look_again, state.store, found)
+        found = await resolving.look_again(state.store, found)
     if isinstance(found, answers.Miss):
         return Response(found.model_dump_json(), 202, {"Location": f"/v1/jobs/{found.job}"}, "application/json")
     return Response(found.model_dump_json(), media_type="application/json")
@@ -52,6 +51,7 @@ def list_kernels(query: Annotated[KernelFilter, Query()], _: Reader, store: TheS
 
 
 @router.post("/history")
+@reading.in_lanes
 def list_history(body: HistoryPage, _: Reader, store: TheStore) -> answers.Winners:
     """Every winner that this very key has had, on any chip, latest first."""
     source, key = admission.identify_soundly(store, body)
@@ -60,6 +60,7 @@ def list_history(body: HistoryPage, _: Reader, store: TheStore) -> answers.Winne
 
 
 @router.post("/rollback")
+@reading.in_lanes
 def roll_back(body: Rollback, caller: Admin, store: TheStore) -> answers.Winner:
     """Serve an earlier winner of this very key on every chip, and hold it there until it is released."""
     source, key = _stored_key(store, body)
@@ -77,6 +78,7 @@ def roll_back(body: Rollback, caller: Admin, store: TheStore) -> answers.Winner:
 
 
 @router.post("/release")
+@reading.in_lanes
 def release_hold(body: KernelKey, caller: Admin, store: TheStore) -> answers.Winner:
     """Let jobs challenge the held winner, which is served until one beats it. Without a hold, nothing changes."""
     source, key = _stored_key(store, body)

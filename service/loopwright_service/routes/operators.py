@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from loopwright_service import admission, answers, limits, sources, views
+from loopwright_service import admission, answers, reading, sources, views
 from loopwright_service.access import Reader, Submitter
 from loopwright_service.bodies import JsonRoute
 from loopwright_service.requests import NewOperator
@@ -12,9 +12,10 @@ router = APIRouter(prefix="/v1/operators", tags=["operators"], route_class=JsonR
 
 
 @router.post("")
+@reading.in_lanes
 def add_operator(body: NewOperator, _: Submitter, store: TheStore) -> answers.Operator:
     """Check an operator and remember it, so that jobs can name it by its id. Posting it again changes nothing."""
-    with limits.reading():
+    with reading.limited():
         operator = sources.stored(body.source)
     store.operators.add(operator)
     return views.operator(body.source)
