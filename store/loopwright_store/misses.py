@@ -53,11 +53,15 @@ class Misses:
         while True:
             # Most misses find their job here, and take no lock.
             with self._database.read() as session:
-                if row := _answering_job(session, request, retry_seconds, exact):
+                row = _answering_job(session, request, retry_seconds, exact)
+                if row and not exact and _failed_for_its_breadth(session, row, request.key):
+                    exact = True
+                    continue
+                if row:
                     return jobs.job_record(row)
                 earlier = _earlier_misses(session, request.key)
             # Widening consults the compiler, which is too slow to do under a lock.
-            chosen = widen(earlier) if widen else request
+            chosen = widen(earlier) if widen and not exact else request
             with self._database.write() as session:
                 if row := _answering_job(session, request, retry_seconds, exact):
                     return jobs.job_record(row)
@@ -101,6 +105,16 @@ def _answering_job(session: Session, request: JobRequest, retry_seconds: float, 
     if latest and time - (latest.finished_at or 0.0) < retry_seconds * 2 ** min(len(failed) - 1, 4):
         return latest
     return None
+
+
+def _failed_for_its_breadth(session: Session, row: JobRow, key: Key) -> bool:
+    """As far as one can tell: it is a range that failed, whereas the last job for just the sizes of a miss did not."""
+    if row.state != "failed" or row.key.value(None).sizes == key.sizes:
+        return False
+    query = select(MissRow.widened, JobRow.state).join_from(MissRow, JobRow).where(MissRow.kin == key.kin)
+    rows = session.execute(query.order_by(JobRow.serial.desc()))
+    ends = [state for widened, state in rows if not widened and state in ("succeeded", "failed")]
+    return ends[:1] == ["succeeded"]
 
 
 def _has_hints_of(row: JobRow, request: JobRequest) -> bool:

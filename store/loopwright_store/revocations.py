@@ -1,11 +1,13 @@
 """Artifacts and compiler versions that may never be served again."""
 
+import time
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Final
 
-from sqlalchemy import ColumnElement, or_, select, update
+from sqlalchemy import ColumnElement, Select, func, or_, select, update
 from sqlalchemy.orm import Session
 
 from loopwright_store import succession
@@ -16,6 +18,10 @@ from loopwright_store.models.jobs import JobRow
 from loopwright_store.models.kernels import ArtifactRow, RevocationRow, WinnerRow
 from loopwright_store.records import Page
 from loopwright_store.succession import IS_PRESENT, IS_REVOKED
+
+_BATCH_KEYS = 2000
+_PAUSE_SECONDS: Final = 0.11
+"""SQLite's writers form no line: each looks again at least every 0.1 s."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +58,30 @@ class Revocations:
         with self._database.write() as session:
             if session.get(ArtifactRow, sha256) is None:
                 return None
-            return revoke(session, reason, artifact=sha256)
+            return revoke_artifact(session, sha256, reason)
 
     def revoke_version(self, compiler_version: str, reason: str) -> Revocation:
-        """All that it has made, and all that it will."""
-        with self._database.write() as session:
-            return revoke(session, reason, compiler_version=compiler_version)
+        """All that it has made, and all that it will.
+
+        That may be every winner, so they go a batch at a time while others write. The revocation is stored last, with
+        the removal of what has won meanwhile: a revoked artifact is never present, wherever this is cut short.
+        """
+        is_its = ArtifactRow.compiler_version == compiler_version
+        with self._database.read() as session:
+            if known := _find(session, compiler_version, None):
+                return known
+            latest = session.scalar(select(func.max(WinnerRow.id))) or 0
+            waiting = sorted(set(session.scalars(_keys_won_by(is_its))))
+        remaining, unseated = _keys_won_by(is_its).where(or_(IS_PRESENT, WinnerRow.id > latest)), 0
+        while True:
+            with self._database.write() as session:
+                unseated += _remove(session, is_its, waiting[:_BATCH_KEYS])
+                waiting = waiting[_BATCH_KEYS:]
+                if not waiting:
+                    unseated += _remove(session, is_its, set(session.scalars(remaining)))
+                    row = RevocationRow(compiler_version=compiler_version, unseated=unseated)
+                    return _find(session, compiler_version, None) or _add(session, row, reason)
+            time.sleep(_PAUSE_SECONDS)
 
     def of(self, sha256: str) -> Revocation | None:
         """Why an artifact is revoked, if it is."""
@@ -85,49 +109,50 @@ def check(session: Session, compiler_version: str, sha256: str | None) -> None:
         raise RevokedError(revocation)
 
 
-def revoke(
-    session: Session,
-    reason: str,
-    *,
-    artifact: str | None = None,
-    compiler_version: str | None = None,
-    fall_back: bool = True,
-) -> Revocation:
-    subject = {"artifact_sha256": artifact, "compiler_version": compiler_version}
-    if row := session.scalar(select(RevocationRow).filter_by(**subject)):
+def revoke_artifact(session: Session, sha256: str, reason: str, *, fall_back: bool = True) -> Revocation:
+    if row := session.scalar(select(RevocationRow).filter_by(artifact_sha256=sha256)):
         return _record(row)
-    which = ArtifactRow.sha256 == artifact if artifact else ArtifactRow.compiler_version == compiler_version
-    artifacts = select(ArtifactRow.sha256).where(which)
-    has_won = WinnerRow.artifact_sha256.in_(artifacts)
-    losers = session.execute(select(WinnerRow.id, WinnerRow.key_id, WinnerRow.chip).where(IS_PRESENT, has_won)).all()
-    row = RevocationRow(**subject, reason=storable(reason), unseated=len(losers), created_at=now(session))
-    session.add(row)
-    session.flush()
+    is_it = ArtifactRow.sha256 == sha256
+    key_ids = set(session.scalars(_keys_won_by(is_it)))
+    unseated = _remove(session, is_it, key_ids, fall_back=fall_back)
+    return _add(session, RevocationRow(artifact_sha256=sha256, unseated=unseated), reason)
 
-    succession.unseat(session, has_won)
-    key_ids = select(WinnerRow.key_id).where(has_won)
-    if fall_back:
-        former = _former_winners(session, WinnerRow.key_id.in_(key_ids))
-        # With none before it, a winner that was rolled back from is still better than none.
-        heirs = [
-            succession.predecessor(loser.id, rows) or rows[0]
-            for loser in losers
-            if (rows := former.get((loser.key_id, loser.chip)))
-        ]
-        if heirs:
-            session.execute(update(WinnerRow), [{"id": heir.id, "replaced_at": None} for heir in heirs])
-    jobs = update(JobRow).where(JobRow.key_id.in_(key_ids), JobRow.best_artifact.in_(artifacts))
-    session.execute(jobs.values(best_artifact=None, best_seconds=None, best_schedule=None))
+
+def _add(session: Session, row: RevocationRow, reason: str) -> Revocation:
+    row.reason, row.created_at = storable(reason) or "", now(session)
+    session.add(row)
     return _record(row)
 
 
-def _former_winners(session: Session, which: ColumnElement[bool]) -> dict[tuple[int, str], list[Any]]:
-    """Those that may be served again, by key and chip, oldest first."""
-    columns = WinnerRow.id, WinnerRow.key_id, WinnerRow.chip, WinnerRow.replaced_at
-    found = defaultdict(list)
-    for row in session.execute(select(*columns).join(ArtifactRow).where(which, ~IS_REVOKED).order_by(WinnerRow.id)):
-        found[row.key_id, row.chip].append(row)
-    return found
+def _keys_won_by(is_bad: ColumnElement[bool]) -> Select[int]:
+    return select(WinnerRow.key_id).join(ArtifactRow).where(is_bad)
+
+
+def _remove(session: Session, is_bad: ColumnElement[bool], key_ids: Collection[int], *, fall_back: bool = True) -> int:
+    """Take some artifacts out of service for these keys, and count the present winners among them."""
+    columns = WinnerRow.id, WinnerRow.key_id, WinnerRow.chip, WinnerRow.replaced_at, WinnerRow.artifact_sha256
+    query = select(*columns, is_bad.label("is_bad"), IS_REVOKED.label("is_revoked")).join(ArtifactRow)
+    rows = session.execute(query.where(WinnerRow.key_id.in_(key_ids)).order_by(WinnerRow.id)).all()
+    losers = [row for row in rows if row.is_bad and row.replaced_at is None]
+    succession.unseat(session, WinnerRow.id.in_([loser.id for loser in losers]))
+
+    former = defaultdict(list)
+    for row in rows:
+        if fall_back and not (row.is_bad or row.is_revoked):
+            former[row.key_id, row.chip].append(row)
+    # With none before it, a winner that was rolled back from is still better than none.
+    heirs = [
+        (succession.predecessor(loser.id, others) or others[0]).id
+        for loser in losers
+        if (others := former[loser.key_id, loser.chip])
+    ]
+    connection = session.connection()
+    connection.execute(update(WinnerRow).where(WinnerRow.id.in_(heirs)).values(replaced_at=None))
+
+    is_best = JobRow.best_artifact.in_({row.artifact_sha256 for row in rows if row.is_bad})
+    jobs = update(JobRow).where(JobRow.key_id.in_(key_ids), is_best)
+    connection.execute(jobs.values(best_artifact=None, best_seconds=None, best_schedule=None))
+    return len(losers)
 
 
 def _find(session: Session, compiler_version: object, sha256: str | None) -> Revocation | None:

@@ -132,7 +132,7 @@ class Winners:
         """
         with self._database.write() as session:
             job = leases.renew(session, lease)
-            revocations.revoke(session, f"it failed a check in job {job.id}", artifact=winner.artifact, fall_back=False)
+            revocations.revoke_artifact(session, winner.artifact, f"it failed a check in job {job.id}", fall_back=False)
 
     def _page(self, query: Select[*tuple[Any, ...]], cursor: int | None, limit: int, *filters: Filter) -> Page[Winner]:
         if cursor is not None:

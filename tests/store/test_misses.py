@@ -53,6 +53,18 @@ def test_a_failed_range_answers_for_its_sizes_only_if_misses_queued_it(store):
     assert miss(store, 6) == failed
 
 
+def test_sizes_get_jobs_of_their_own_while_those_succeed_and_their_range_fails(store):
+    miss(store, 1)
+    store.queue.finish(store.queue.claim(ZEN))
+    miss(store, 5, widen_to=(1, 8))
+    failed_range = fail(store)
+    own = miss(store, 5, widen_to=(1, 8))
+    assert (own.state, own.key.sizes) == ("queued", {"M": 5})
+    assert miss(store, 5, widen_to=(1, 8)) == own
+    fail(store)
+    assert miss(store, 6, widen_to=(1, 8)) == failed_range
+
+
 def test_a_cancelled_job_is_queued_again_only_for_a_true_miss(store):
     cancelled = store.jobs.cancel(miss(store).id)
     assert store.misses.ensure(request(), 60) == cancelled

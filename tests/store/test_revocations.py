@@ -1,8 +1,9 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from loopwright_store import RevokedError
+from loopwright_store import RevokedError, revocations
 from tests.store.support import HASWELL, KEY, challenger, start
 from tests.store.wins import win
 
@@ -42,6 +43,27 @@ def test_a_version_is_revoked_for_every_key_and_chip_and_for_the_future(store):
         store.winners.promote(running, replace(challenger("late"), compiler_version="2"), replaces=None)
     assert caught.value.is_version
     store.revocations.check("3", new.artifact)
+
+
+def test_others_write_while_a_version_is_revoked_and_nothing_of_it_is_left(store, monkeypatch):
+    old = [win(store, f"old {size}", size=size) for size in (1, 2, 3)]
+    bad = [win(store, f"bad {size}", size=size, version="2") for size in (1, 2, 3)]
+
+    def roll_back():
+        assert store.winners.get(KEY) == old[0]
+        store.holds.roll_back(KEY, bad[0].artifact)
+
+    def publish():
+        bad.append(win(store, "late", size=4, version="2"))
+        win(store, "beats it", size=4)
+
+    between_batches = [publish, roll_back]
+    monkeypatch.setattr(revocations, "_BATCH_KEYS", 1)
+    monkeypatch.setattr(revocations, "time", SimpleNamespace(sleep=lambda _: between_batches.pop()()))
+    store.revocations.revoke_version("2", "drops a term")
+    assert not between_batches
+    assert store.winners.page().items[1:] == tuple(reversed(old))
+    assert [store.jobs.get(winner.job).best for winner in bad] == [None] * 4
 
 
 @pytest.mark.parametrize("by_a_worker", [False, True])
