@@ -25,6 +25,7 @@ _SHORTEST_GROUP: Final = 8
 _INSTRUCTIONS: Final = {
     "div": 8, "sqrt": 10, "rsqrt": 18, "floordiv": 8, "mod": 10, "exp": 13, "log": 18, "log1p": 22, "tanh": 18,
     "erf": 20, "sigmoid": 22, "sin": 30, "cos": 30, "pow": 4, "min": 2, "max": 2, "bitcast": 0,
+    "minimum": 5, "maximum": 5,
 }  # fmt: skip
 
 
