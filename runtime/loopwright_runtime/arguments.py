@@ -9,6 +9,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from loopwright_runtime.capsules import host_array
 from loopwright_runtime.header import declaration
 from loopwright_runtime.manifest import Manifest, Scalar, Tensor
 from loopwright_runtime.memory import Array
@@ -30,7 +31,8 @@ def as_input(tensor: Tensor, value: object) -> Array:
         if isinstance(value, np.ndarray) or tensors_of(type(value)):
             cure = f".astype('{dtype}')" if isinstance(value, np.ndarray) else f".to(torch.{dtype})"
             raise TypeError(f"{tensor.name} must be {dtype}, not {array.dtype}; convert it with {cure}")
-        raise TypeError(f"{tensor.name} must be an array of {dtype}, not {type(value).__name__}")
+        found = f"one of {array.dtype}" if _has_dlpack(value) else type(value).__name__
+        raise TypeError(f"{tensor.name} must be an array of {dtype}, not {found}")
     return array if array.flags.num & DENSE == DENSE else array.copy(order="C")
 
 
@@ -38,10 +40,14 @@ def as_array(name: str, value: Any) -> Array:
     """NumPy's view of the value, whatever its type and layout."""
     if tensors := tensors_of(type(value)):
         return tensors.as_array(name, value)
-    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-        return np.from_dlpack(value)
+    if _has_dlpack(value):  # `__array__` may copy, even from a device.
+        return host_array(name, value)
     # Lists are refused unread: their element type would be a guess, and ragged ones have no shape.
     return np.asarray(None if isinstance(value, list | tuple) else value)
+
+
+def _has_dlpack(value: object) -> bool:
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
 
 
 def as_size(name: str, value: object) -> int:

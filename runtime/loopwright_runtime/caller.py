@@ -18,6 +18,7 @@ from loopwright_runtime.manifest import Tensor
 from loopwright_runtime.memory import Array, new_block, size_class
 from loopwright_runtime.names import as_identifier
 from loopwright_runtime.repertoire import Code, Repertoire, Sizes, covers
+from loopwright_runtime.tensors import refuse_tracing
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 Preparation: TypeAlias = tuple[Code, tuple[int, ...]]
@@ -151,6 +152,7 @@ class Caller(ABC):
 
     def _new_plan(self, inputs: signature.Inputs, key: tuple[Any, ...]) -> Plan[Any]:
         """A key is the shapes of the inputs passed, then the name and the value of each size, or None if left out."""
+        refuse_tracing()  # Traced shapes hold tensors, so each such call comes here, and the others pay nothing.
         shapes, given = self.bound_shapes_and_sizes()
         shapes |= {tensor.name: tuple(shape) for (*_, tensor), shape in zip(inputs, key, strict=False)}
         named = key[len(inputs) :]

@@ -124,7 +124,7 @@ def _admit(tensor: Tensor, value: Any, tensors: Tensors | None) -> tuple[Any, in
         if address := own.address_on_host(value, tensor.dtype):
             return value, address, own
         own.check_gradient(tensor.name, value)
-        own.require_ordinary(tensor.name, value)
+        own.require_on_host(tensor.name, value)
         dense = value.contiguous()  # Unlike NumPy, PyTorch copies on all its threads.
         if address := own.address_on_host(dense, tensor.dtype):
             return dense, address, own

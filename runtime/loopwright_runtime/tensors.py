@@ -1,7 +1,8 @@
 """PyTorch's tensors, on any device. PyTorch is never imported here: a tensor brings it along."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from types import ModuleType
 from typing import Any, ClassVar, Final
@@ -37,6 +38,15 @@ class Tensors:
         if tensor.layout is not self._torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be an ordinary, dense tensor, not a sparse or a nested one")
 
+    def require_on_host(self, name: str, tensor: Any) -> None:
+        """PyTorch itself would crash in copying a tensor whose memory was freed."""
+        if not tensor.is_cpu:
+            raise TypeError(f"{name} is on {tensor.device}, and must be on the CPU; move it there with .cpu()")
+        self.require_ordinary(name, tensor)
+        with _reading(name, tensor):
+            if tensor.numel() and not address_of(tensor):
+                raise BufferError("it has no memory of its own")
+
     def address_on_host(self, tensor: Any, dtype: DType) -> int:
         """Quickly, if a kernel on the CPU can use the tensor as it is. Otherwise 0."""
         try:
@@ -55,19 +65,12 @@ class Tensors:
 
     def as_array(self, name: str, tensor: Any) -> Array:
         """NumPy's view of a tensor in the host's memory. Unlike `Tensor.numpy`, DLPack leaves it free to be resized."""
-        if not tensor.is_cpu:
-            raise TypeError(f"{name} is on {tensor.device}, and must be on the CPU; move it there with .cpu()")
-        self.require_ordinary(name, tensor)
+        self.require_on_host(name, tensor)
         # A lazily negated or conjugated tensor's memory does not hold its values.
         resolved = tensor.detach().resolve_neg().resolve_conj()
         is_bf16 = tensor.dtype is self.dtypes[BF16.name]  # NumPy's DLPack lacks it.
-        try:
-            if tensor.numel() and not address_of(resolved):
-                raise BufferError("it has no memory of its own")
+        with _reading(name, tensor):
             array = np.from_dlpack(resolved.view(self.dtypes[I16.name]) if is_bf16 else resolved)
-        except (BufferError, RuntimeError) as error:
-            kind = f"{type(tensor).__name__} of {tensor.dtype}"
-            raise TypeError(f"a kernel cannot read {name}, a {kind}: {error}") from None
         if tensor.is_neg():
             array.flags.writeable = False
         return array.view(BF16.numpy) if is_bf16 else array
@@ -80,6 +83,20 @@ class Tensors:
         if array.dtype.isbuiltin == 1:  # Only bf16 comes from outside NumPy.
             return self._torch.from_numpy(array)
         return self._torch.from_numpy(array.view(I16.numpy)).view(self.dtypes[BF16.name])
+
+
+@contextmanager
+def _reading(name: str, tensor: Any) -> Iterator[None]:
+    try:
+        yield
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"a kernel cannot read {name}, a {type(tensor).__name__} of {tensor.dtype}: {error}") from None
+
+
+def refuse_tracing() -> None:
+    """`torch.jit.trace` would record a kernel's result as a constant."""
+    if (is_tracing := getattr(sys.modules.get("torch.jit"), "is_tracing", None)) and is_tracing():
+        raise TypeError("torch.jit.trace cannot see into a kernel; call loopwright.torch.op(kernel) in its place")
 
 
 def is_being_compiled() -> bool:

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright_runtime.arguments import as_array
+from loopwright_runtime.capsules import open_capsule
 from loopwright_runtime.dtypes import DTYPES
 from loopwright_runtime.tensors import long_name
 from tests.runtime.cuda.support import PAIR, SCALE, scale, scale_inputs, scale_kernel
@@ -118,6 +120,24 @@ def test_a_gradient_is_never_silently_lost(kernel):
         loss.backward()
 
 
+def freed(tensor):
+    """As sharded training leaves its parameters."""
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+def test_a_trace_does_not_take_a_result_for_a_constant():
+    import loopwright.torch
+
+    layer = cpu_kernel().bind(W=W)
+    layer(X)
+    with pytest.raises(TypeError, match=r"call loopwright\.torch\.op"):
+        torch.jit.trace(lambda x: layer(x) + x, X)
+    operator = loopwright.torch.op(layer)
+    assert_same(torch.jit.trace(lambda x: operator(x) + x, -X)(X), EXPECTED + X)
+
+
 def fake(tensor):
     return torch._subclasses.FakeTensorMode().from_tensor(tensor)
 
@@ -135,6 +155,9 @@ def fake(tensor):
         (lambda k: k(torch.nested.nested_tensor([W, W]), W), TypeError, "X must be an ordinary, dense tensor"),
         (lambda k: k(fake(X), W), TypeError, "cannot read X, a FakeTensor"),
         (lambda k: k(fake(X[1:]), W), TypeError, "cannot read X, a FakeTensor"),
+        (lambda k: k(freed(X.clone()), W), TypeError, "no memory of its own"),
+        (lambda k: k(freed(torch.ones(5, 3).T), W), TypeError, "no memory of its own"),
+        (lambda k: k(freed(torch._neg_view(X.clone())), W), TypeError, "no memory of its own"),
         (lambda k: torch.vmap(lambda x: k(x, W))(X[None]), TypeError, "cannot read X"),
         (lambda k: k(X[0], W), ValueError, r"X has shape \(5,\)"),
         (lambda k: k(X, W, out=X), ValueError, "overlaps X"),
@@ -152,8 +175,41 @@ def test_a_bad_tensor_is_refused_with_the_cause(kernel, call, error, message):
         call(kernel)
 
 
-def test_any_array_with_dlpack_is_taken():
-    class Foreign:
-        __dlpack__, __dlpack_device__ = staticmethod(X.__dlpack__), staticmethod(X.__dlpack_device__)
+class Foreign:
+    """Another library's array, whose `__array__` would copy."""
 
-    np.testing.assert_array_equal(cpu_kernel()(Foreign(), W.numpy()), EXPECTED.numpy(), strict=True)
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+    def __array__(self, *_, **__):
+        raise AssertionError
+
+
+class OldForeign:
+    def __init__(self, tensor):
+        self.__dlpack__ = lambda stream=None: tensor.__dlpack__()
+
+
+@pytest.mark.parametrize("foreign", [Foreign, OldForeign])
+def test_any_array_with_dlpack_is_taken(kernel, foreign):
+    for x in (X, X.T.contiguous().T):
+        np.testing.assert_array_equal(kernel(foreign(x), foreign(W)), EXPECTED.numpy(), strict=True)
+    np.testing.assert_array_equal(kernel.bind(W=foreign(W))(foreign(X)), EXPECTED.numpy(), strict=True)
+    with pytest.raises(TypeError, match="X must be an array of float32, not one of bfloat16"):
+        kernel(foreign(X.bfloat16()), W)
+    with pytest.raises(TypeError, match=f"cannot read X, a {foreign.__name__}"):
+        kernel(foreign(X.to(torch.float8_e5m2)), W)
+
+
+def test_another_library_s_bf16_is_read_where_it_lies():
+    x = torch.arange(6).bfloat16()
+    array = as_array("X", Foreign(x))
+    assert (array.ctypes.data, array.dtype, array.tolist()) == (x.data_ptr(), DTYPES["bf16"].numpy, x.tolist())
+
+
+def test_another_library_s_array_on_a_device_is_not_fetched_for_the_cpu():
+    capsule = X.__dlpack__()
+    open_capsule("X", capsule)[0].device_type = 2
+    (on_device := Foreign(X)).__dlpack__ = lambda **_: capsule
+    with pytest.raises(TypeError, match="X is on a device, and must be on the CPU"):
+        cpu_kernel()(on_device, W)

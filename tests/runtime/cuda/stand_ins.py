@@ -231,7 +231,7 @@ class WithCapsules(Array):
         with devices()[self.ordinal].current():
             driver().order(self.library.local.streams[self.ordinal], stream)
         capsule = self.model.__dlpack__(**versions)
-        tensor, _ = dlpack._open("it", capsule)
+        tensor, _ = dlpack.open_capsule("it", capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         tensor.data, tensor.byte_offset = self.block.address, self.address - self.block.address
         return capsule
