@@ -11,7 +11,7 @@ from loopwright_runtime import signature
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.caller import Caller
 from loopwright_runtime.header import declaration
-from loopwright_runtime.repertoire import Code, Extent, Loader, Repertoire, Sizes, narrowed
+from loopwright_runtime.repertoire import Code, Extent, Loader, Repertoire, Sizes, Specialist, narrowed
 
 _SIGNATURE: Final = inspect.signature(lambda *positional, out=None, **named: None)
 
@@ -149,17 +149,13 @@ class Family:
     def artifact(self) -> Artifact:
         return self._repertoire.general.artifact
 
-    @property
-    def exact(self) -> tuple[Artifact, ...]:
-        return tuple(code.artifact for code in self._repertoire.special)
-
-    def swap(self, artifact: Artifact, exact: Iterable[Artifact] = ()) -> None:
-        """From now on run the first of `exact` that covers a call's sizes, or else `artifact`.
+    def swap(self, artifact: Artifact, specialists: Iterable[Specialist] = ()) -> None:
+        """From now on run the first specialist that is wanted for a call's sizes, or else `artifact`.
 
         All linking and repacking comes first, so an error changes nothing. Calls in flight end on their old code.
         Only one thread may swap at a time.
         """
-        repertoire = self._repertoire.succeeded_by(artifact, exact)
+        repertoire = self._repertoire.succeeded_by(artifact, specialists)
         successors = [(kernel, kernel._caller.running(repertoire)) for kernel in self._kernels()]
         self._repertoire = repertoire
         for kernel, caller in successors:

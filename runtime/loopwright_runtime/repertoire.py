@@ -15,6 +15,8 @@ Sizes: TypeAlias = tuple[tuple[str, int], ...]
 """Every size of a call, fixed ones too, sorted by name."""
 Extent: TypeAlias = int | tuple[int, int]
 """A size, or both ends of a range."""
+Specialist: TypeAlias = tuple[Artifact, Mapping[str, Extent]]
+"""An artifact, and the sizes that it is wanted for. It may cover more."""
 
 _EVERY_VALUE: Final = (0, MAX_SIZE)
 
@@ -38,34 +40,36 @@ class Code:
 
 @dataclass(frozen=True, slots=True)
 class Repertoire:
-    """A call runs the first special code that covers its sizes, or else the general code."""
+    """A call runs the first special code that is wanted for its sizes, or else the general code."""
 
     manifest: Manifest
     """The name, signature and sizes that callers see. No swap changes them, and the general code covers them."""
     general: Code
-    special: tuple[Code, ...] = ()
+    special: tuple[tuple[Code, Manifest], ...] = ()
+    """Each with its manifest narrowed to the sizes that it is wanted for."""
 
     def __iter__(self) -> Iterator[Code]:
-        return iter((*self.special, self.general))
+        return iter(dict.fromkeys((*(code for code, _ in self.special), self.general)))
 
     def code_for(self, sizes: Mapping[str, int]) -> Code:
-        return next((code for code in self.special if covers(code.artifact.manifest, sizes)), self.general)
+        return next((code for code, wanted in self.special if covers(wanted, sizes)), self.general)
 
-    def succeeded_by(self, general: Artifact, special: Iterable[Artifact]) -> "Repertoire":
+    def succeeded_by(self, general: Artifact, specialists: Iterable[Specialist]) -> "Repertoire":
         """With all its code loaded. Raises `ArtifactError` for an artifact that cannot take this one's calls."""
-        code, manifest = self._loaded(general), self.manifest
+        known, manifest = {code.artifact.sha256: code for code in self}, self.manifest
+        code = self._loaded(general, known)
         unbounded = {size.name: _EVERY_VALUE for size in manifest.free_sizes}
         _require_cover(general.manifest, {**unbounded, **manifest.size_ranges, **manifest.fixed_sizes})
-        return Repertoire(manifest, code, tuple(map(self._loaded, special)))
+        special = ((self._loaded(each, known), narrowed(each.manifest, sizes)) for each, sizes in specialists)
+        return Repertoire(manifest, code, tuple(special))
 
-    def _loaded(self, artifact: Artifact) -> Code:
+    def _loaded(self, artifact: Artifact, known: dict[str, Code]) -> Code:
         if _interface(artifact.manifest) != _interface(self.manifest):
             raise ArtifactError(
                 f"the artifact {artifact.sha256} cannot replace the kernel {self.manifest.name!r}: its operator, its"
                 " constant inputs or its kind of device differs"
             )
-        known = (code for code in self if code.artifact.sha256 == artifact.sha256)
-        code = next(known, None) or Code(artifact, self.general.loader)
+        code = known.setdefault(artifact.sha256, Code(artifact, self.general.loader))
         code.program()
         return code
 

@@ -76,11 +76,11 @@ def test_a_swap_prepares_for_the_sizes_seen_when_it_depends_on_them(preparers):
 
 def test_a_call_runs_the_first_artifact_that_covers_its_sizes(preparers):
     layer = load(artifact(1)).bind(W=W)
-    special = [artifact(5, M=7, N=9), artifact(2, M=7, N=4), artifact(3, M=(5, 9))]
+    special = [(each, {}) for each in (artifact(5, M=7, N=9), artifact(2, M=7, N=4), artifact(3, M=(5, 9)))]
     family_of(layer).swap(artifact(1), special)
     assert len(preparers) == 3
     assert [mark_of(layer, count) for count in (4, 5, 7, 9, 10)] == [1, 3, 2, 3, 1]
-    assert [layer.artifact_for(M=7), layer.artifact_for(M=4)] == [special[1].sha256, layer.artifact]
+    assert [layer.artifact_for(M=7), layer.artifact_for(M=4)] == [special[1][0].sha256, layer.artifact]
     family_of(layer).swap(artifact(1), special[2:])
     assert (mark_of(layer, 7), len(preparers)) == (3, 3)
     assert mark_of(pickle.loads(pickle.dumps(layer)), 7) == 3
@@ -88,6 +88,13 @@ def test_a_call_runs_the_first_artifact_that_covers_its_sizes(preparers):
         layer.artifact_for()
     with pytest.raises(TypeError, match="no size 'K'"):
         layer.artifact_for(M=1, K=1)
+
+
+def test_a_specialist_serves_only_the_sizes_that_it_is_wanted_for(preparers):
+    layer, wide = load(artifact(1)).bind(W=W), artifact(3, M=(5, 9))
+    family_of(layer).swap(artifact(1), [(wide, {"M": 6}), (wide, {"M": (8, 9)})])
+    assert [mark_of(layer, count) for count in range(5, 11)] == [1, 3, 1, 3, 3, 1]
+    assert len(preparers) == 2
 
 
 def test_a_narrowed_kernel_takes_the_same_calls_before_and_after_a_swap():

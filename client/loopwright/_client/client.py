@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Final, Self
 from urllib.parse import quote
 
+from loopwright._client.builder import Builder
 from loopwright._client.connection import RequestError
 from loopwright._client.feed import Feed
 from loopwright._client.follower import Follower
@@ -19,7 +20,7 @@ from loopwright._client.request import Body, Bounds, Request, Samples, Sizes, jo
 from loopwright._client.settings import RETRIES, TIMEOUT_SECONDS, named_url, open_supply
 from loopwright._client.subscription import Subscription
 from loopwright._client.supply import Pin, checked_hash, is_hash
-from loopwright_runtime.errors import ServiceError, TargetError, TuningError
+from loopwright_runtime.errors import Error, ServiceError, TargetError, TuningError
 from loopwright_runtime.host import resolve_target
 from loopwright_runtime.kernel import Kernel
 from loopwright_runtime.numerics import DEFAULT_NUMERICS
@@ -58,11 +59,11 @@ class Client:
                 raise ValueError(f"{name} must be a number of seconds above 0, not {seconds!r}")
         self._supply = supply = open_supply(url, token, public_key, cache, timeout, retries)
         self._connection = supply.connection
-        self._local_builds = (lock is None and not supply.public_keys) if local_builds is None else local_builds
+        may_build = (lock is None and not supply.public_keys) if local_builds is None else local_builds
+        self._builder = Builder(supply) if may_build else None
         self._pinned = None
         if lock is not None:
-            may_download = named_url(url) is not None
-            self._pinned = Pinned(Lock.read(lock), supply, local_builds=self._local_builds, may_download=may_download)
+            self._pinned = Pinned(Lock.read(lock), supply, self._builder, may_download=named_url(url) is not None)
         self._follower = Follower(poll_seconds)
         self._asked: dict[Key, tuple[Request, Body]] = {}
 
@@ -116,7 +117,7 @@ class Client:
             kernel = self._pinned.kernel(request, any_target=":" not in target, any_threads=threads is None)
         else:
             subscription = Subscription(
-                self._supply, request, job, upgrade=upgrade, hot_shapes=hot_shapes, local_builds=self._local_builds
+                self._supply, self._builder, request, job, upgrade=upgrade, hot_shapes=hot_shapes
             )
             kernel = subscription.start(wait)
             self._follower.add(subscription)
@@ -125,9 +126,19 @@ class Client:
         return kernel
 
     def refresh(self) -> None:
-        """Ask the service about every kernel now, not at its next turn, and swap before returning."""
+        """Ask the service about every kernel now, not at its next turn, and swap before returning.
+
+        One kernel's bad winner is raised only after the others have had their turn.
+        """
+        faults: list[Error] = []
         for subscription in self._follower.subscriptions:
-            subscription.update(strictly=True)
+            _, troubles = subscription.update(retry=True)
+            for error in troubles.values():
+                if isinstance(error, RequestError) and error.may_pass:
+                    raise error
+                faults.append(error)
+        if faults:
+            raise faults[0]
 
     def write_lock(self, path: str | os.PathLike[str]) -> None:
         """Pin the service's winner for every kernel that this client has given out, and for their tuned hot shapes.
@@ -137,12 +148,10 @@ class Client:
         feeds = [Feed(self._supply, request, job) for request, job in list(self._asked.values())]
         for feed in feeds:
             feed.wait(self._connection.timeout)
-        general = {feed.pin for feed in feeds}
         for subscription in self._follower.subscriptions:
             for feed in subscription.hot_feeds:
                 feed.poll(retry=True)
-                if feed.pin not in general:
-                    feeds.append(feed)
+            feeds += subscription.special_feeds
         Lock(path, [Entry(feed.request.name, feed.request.key, feed.pin) for feed in feeds if feed.pin]).write()
 
     def submit(

@@ -81,7 +81,11 @@ class Connection:
 
         if (client := self._by_process.get(os.getpid())) is None:
             # A proxy could not reach this machine's loopback, and would see the token.
-            client = httpx.Client(headers=self._headers, trust_env=not _is_loopback(self.url))
+            trust_env = not _is_loopback(self.url)
+            # Plain HTTP has no use for certificates, which take a tenth of a warm start to load.
+            client = httpx.Client(
+                headers=self._headers, trust_env=trust_env, verify=urlsplit(self.url).scheme != "http"
+            )
             self._by_process = {os.getpid(): client}
         return client
 

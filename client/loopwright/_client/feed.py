@@ -2,8 +2,6 @@
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Final
 
 from loopwright._client.connection import RequestError
@@ -26,15 +24,18 @@ _MAY_NOT_QUEUE: Final = (403, 422, 429)
 class Feed:
     """Threads may poll at once: the answer to the latest question stands."""
 
-    def __init__(self, supply: Supply, request: Request, job: Body) -> None:
-        """`job` holds the fields of the job that a miss queues."""
+    def __init__(self, supply: Supply, request: Request, job: Body, *, is_exact: bool = True) -> None:
+        """`job` holds the fields of the job that a miss queues. Unless it `is_exact`, a covering range will do."""
         self.request = request
         self.artifact: Artifact | None = None
         """Checked, and known to run on this machine."""
         self.pin: Pin | None = None
+        self.stand_in: str | None = None
+        """The hash of what runs while there is no winner. A local build may equal a winner that was revoked."""
         self.revoked: set[str] = set()
         self._supply = supply
         self._job = job
+        self._is_exact = is_exact
         self._subject = "winner", request.target.chip, request.key.to_json()
         self._obstacle: Error | None = None
         """Why no kernel is on its way."""
@@ -51,14 +52,20 @@ class Feed:
         except ArtifactError as error:
             warn(f"ignoring the cached kernel for {self.request}: {error}")
 
+    def insist(self) -> None:
+        """Have these very sizes tuned, from the next poll on."""
+        if not self._is_exact:
+            self._is_exact, self._ask_at = True, 0
+
     def poll(self, wait_seconds: float = 0, *, retry: bool = False) -> None:
         """A kernel is given up only for a sound winner, or if it is revoked: the service may have lost its database."""
-        asked_at, artifact = time.monotonic(), self.artifact
+        with busy():
+            asked_at, artifact, known = time.monotonic(), self.artifact, self.pin
         if (pin := self._resolve(wait_seconds, retry)) is None:
             self._drop_if_revoked(asked_at)
             return
         try:
-            if pin != self.pin:
+            if pin != known:
                 artifact = _runnable(self._supply.get(pin, self.request.key, retry=retry))
         except ArtifactError:
             self._drop_if_revoked(asked_at)
@@ -82,11 +89,14 @@ class Feed:
         """Poll or wait, but go on `seconds` later whatever happens: no limit on a socket covers a slow name server."""
 
         def look() -> None:
-            with busy(), self._warning_of_errors():
-                if wait_seconds:
-                    self.wait(wait_seconds)
-                else:
-                    self.poll()
+            with busy():
+                try:
+                    if wait_seconds:
+                        self.wait(wait_seconds)
+                    else:
+                        self.poll()
+                except Error as error:
+                    self.warn_of(error)
 
         connection = self._supply.connection
         if wait_seconds or not connection.is_slow:
@@ -95,31 +105,25 @@ class Feed:
             thread.join(min(wait_seconds + seconds, threading.TIMEOUT_MAX))
             connection.is_slow = thread.is_alive()
 
-    def poll_or_warn(self) -> None:
-        with self._warning_of_errors():
-            self.poll()
-
-    @contextmanager
-    def _warning_of_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            is_outage = isinstance(error, RequestError) and error.may_pass
-            warn(f"{error}; kernels stay as they are" if is_outage else f"cannot upgrade {self.request}: {error}")
+    def warn_of(self, error: Error) -> None:
+        is_outage = isinstance(error, RequestError) and error.may_pass
+        warn(f"{error}; kernels stay as they are" if is_outage else f"cannot upgrade {self.request}: {error}")
 
     def _drop_if_revoked(self, asked_at: float) -> None:
-        if (pin := self.pin) and self._supply.is_revoked(pin.artifact):
-            self.revoked.add(pin.artifact)
+        sha256 = pin.artifact if (pin := self.pin) else self.stand_in
+        if sha256 and (pin or sha256 not in self.revoked) and self._supply.is_revoked(sha256):
+            self.revoked.add(sha256)
             self._ask_at = 0
             self._settle(asked_at, None, None)
 
     def _settle(self, asked_at: float, artifact: Artifact | None, pin: Pin | None) -> None:
         """Even if nothing has changed, this keeps what runs in the cache, for a restart during an outage."""
-        if asked_at >= self._asked_at:
-            self._asked_at, self.artifact, self.pin = asked_at, artifact, pin
-            if artifact:
-                self._supply.cache.hold_on_to(artifact)
-            self._supply.cache.keep_note(self._subject, pin and pin.to_json())
+        with busy():
+            if asked_at >= self._asked_at:
+                self._asked_at, self.artifact, self.pin = asked_at, artifact, pin
+                if artifact:
+                    self._supply.cache.hold_on_to(artifact)
+                self._supply.cache.keep_note(self._subject, pin and pin.to_json())
 
     def _resolve(self, wait_seconds: float, retry: bool) -> Pin | None:
         connection, body = self._supply.connection, self.request.body()
@@ -133,7 +137,7 @@ class Feed:
         if time.monotonic() >= self._ask_at:
             pause: float = ASK_SECONDS
             try:
-                answer = send(self._job | {"exact_sizes": True, "wait_seconds": wait_seconds}, wait_seconds)
+                answer = send(self._job | {"exact_sizes": self._is_exact, "wait_seconds": wait_seconds}, wait_seconds)
             except RequestError as error:
                 if error.status not in _MAY_NOT_QUEUE:
                     raise

@@ -86,14 +86,20 @@ class Follower:
 
 
 def _update(subscription: Subscription) -> bool:
+    """Trouble is not reported once the subscription has ended: its client has closed the connection under it."""
     try:
-        return subscription.update()
+        has_changed, troubles = subscription.update()
     except (Error, MemoryError) as error:
-        warn(f"cannot upgrade {subscription.request}: {str(error) or 'out of memory'}")
+        if subscription.is_alive:
+            warn(f"cannot upgrade {subscription.request}: {str(error) or 'out of memory'}")
+        return False
     except Exception:
-        if subscription.is_alive:  # Otherwise its client has closed the connection under it.
+        if subscription.is_alive:
             log.exception("a bug in Loopwright stopped an upgrade of %s", subscription.request)
-    return False
+        return False
+    for feed, trouble in troubles.items() if subscription.is_alive else ():
+        feed.warn_of(trouble)
+    return has_changed
 
 
 def _after_fork_in_child() -> None:

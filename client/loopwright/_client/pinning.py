@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from loopwright._client.builder import Builder
 from loopwright._client.lock import Entry, Lock, on_hardware_of
 from loopwright._client.request import Request
 from loopwright._client.supply import Supply
@@ -15,10 +16,10 @@ _MOST_KEYS_SHOWN: Final = 5
 
 
 class Pinned:
-    def __init__(self, lock: Lock, supply: Supply, *, local_builds: bool, may_download: bool) -> None:
+    def __init__(self, lock: Lock, supply: Supply, builder: Builder | None, *, may_download: bool) -> None:
         self._lock = lock
         self._supply = supply
-        self._local_builds = local_builds
+        self._builder = builder
         self._may_download = may_download
 
     def kernel(self, request: Request, *, any_target: bool, any_threads: bool) -> Kernel:
@@ -28,15 +29,15 @@ class Pinned:
         whole = next((entry for entry in entries if entry.key.covers(on_hardware_of(entry, request.key))), None)
         if whole:
             main, hardware = self._artifact(whole), whole.key
-        elif self._local_builds:
-            main = self._supply.built_before(request) or self._supply.build(request)
+        elif self._builder:
+            main = self._builder.built_before(request) or self._builder.build(request)
             hardware = entries[0].key if entries else request.key
         else:
             request.problem()  # A mistake in the request is the likelier cause.
             raise self._absence(request)
         kernel = load(main, request.key.spans)
         parts = [
-            self._artifact(entry)
+            (self._artifact(entry), entry.key.spans)
             for entry in entries
             if (entry.key.target, entry.key.threads) == (hardware.target, hardware.threads)
             and not entry.key.covers(on_hardware_of(entry, request.key))

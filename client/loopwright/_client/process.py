@@ -36,7 +36,9 @@ def busy() -> AbstractContextManager[object]:
     """Our threads do all their work in this, and a fork or the exit waits until they are out of it.
 
     A child would inherit half an import, or a lock that nobody will release. At the exit, LLVM frees its state.
+    Other threads take it to change what they share with ours.
     """
+    _install_guards()
     return _busy
 
 

@@ -3,10 +3,12 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Final
 
+from loopwright._client.builder import Builder
+from loopwright._client.connection import RequestError
 from loopwright._client.feed import Feed
 from loopwright._client.key import Key
 from loopwright._client.process import log, warn
@@ -14,8 +16,9 @@ from loopwright._client.request import Body, Request
 from loopwright._client.supply import Supply
 from loopwright._client.traffic import MOST_HOT, Shape, Traffic
 from loopwright_runtime.artifact import Artifact
-from loopwright_runtime.errors import TargetError
+from loopwright_runtime.errors import Error, TargetError
 from loopwright_runtime.kernel import Family, Kernel, family_of, load
+from loopwright_runtime.repertoire import Specialist
 
 GLANCE_SECONDS: Final = 1.0
 """How long a caller waits for the service's answer, rather than build a kernel."""
@@ -27,27 +30,29 @@ class Subscription:
     """It holds its kernels weakly, and ends with the last of them."""
 
     def __init__(
-        self, supply: Supply, request: Request, job: Body, *, upgrade: bool, hot_shapes: bool, local_builds: bool
+        self, supply: Supply, builder: Builder | None, request: Request, job: Body, *, upgrade: bool, hot_shapes: bool
     ) -> None:
         self.request = request
         self._supply = supply
         self._job = job
         self._upgrade = upgrade
-        self._local_builds = local_builds
-        self._main = None if request.symbolic else Feed(supply, request, job)
+        self._builder = builder
+        # A server may ask for a kernel for each size that it meets. The service makes a few ranges of those.
+        self._main = None if request.symbolic else Feed(supply, request, job, is_exact=not request.has_one_shape)
         self._hot: dict[Shape, Feed] = {}
-        self._traffic = Traffic(time.monotonic()) if hot_shapes and not request.has_one_shape else None
+        self._traffic = Traffic(time.monotonic()) if hot_shapes or request.has_one_shape else None
         self._hot_subject = "hot shapes", request.key.to_json()
         self._family: Callable[[], Family | None] = lambda: None
-        self._swapped_to: tuple[str, ...] = ()
+        self._swapped_to: object = None
+        self._irreplaceable: str | None = None
         self._swapping = threading.Lock()
 
     def start(self, wait_seconds: float | None) -> Kernel:
         """The best kernel that can be had at once, or within the wait."""
         kernel = load(self._first_artifact(wait_seconds), self.request.key.spans)
         self._family = weakref.ref(family_of(kernel))
-        self._swapped_to = (kernel.artifact,)
-        if self._traffic:
+        self._note_running(kernel.artifact, [])
+        if self._traffic and not self.request.has_one_shape:
             self._recall_hot_shapes()
             self._swap()
         return kernel
@@ -60,15 +65,27 @@ class Subscription:
     def hot_feeds(self) -> list[Feed]:
         return list(self._hot.values())
 
-    def update(self, *, strictly: bool = False) -> bool:
-        """Ask the service, and swap. Says if anything changed. Trouble with the service is raised only `strictly`."""
-        has_changed = self._choose_hot_shapes()
+    @property
+    def special_feeds(self) -> list[Feed]:
+        """The hot ones with a winner of their own. One that covers all the sizes is for the main feed to choose."""
+        return [
+            feed
+            for feed in self.hot_feeds
+            if (artifact := feed.artifact) and not Key.of(artifact.manifest).covers(self.request.key)
+        ]
+
+    def update(self, *, retry: bool = False) -> tuple[bool, dict[Feed, Error]]:
+        """Ask the service, and swap. Says if anything changed, and which feeds had trouble."""
+        has_changed, troubles = self._choose_hot_shapes(), {}
         for feed in filter(None, (self._main, *self.hot_feeds)):
-            if strictly:
-                feed.poll(retry=True)
-            else:
-                feed.poll_or_warn()
-        return (self._upgrade and self._swap(self._stand_in_for_revoked())) or has_changed
+            try:
+                feed.poll(retry=retry)
+            except Error as error:
+                troubles[feed] = error
+                if isinstance(error, RequestError) and error.may_pass:
+                    break  # The others would only wait as long.
+        stand_in = self._stand_in_for_revoked()
+        return (self._upgrade and self._swap(stand_in)) or has_changed, troubles
 
     def end(self) -> None:
         """Returns once no swap is under way. None follows."""
@@ -79,30 +96,30 @@ class Subscription:
         self._swapping = threading.Lock()
 
     def _first_artifact(self, wait_seconds: float | None) -> Artifact:
-        feed, supply = self._main, self._supply
+        feed, builder = self._main, self._builder
         if feed is None:
-            if not self._local_builds:
+            if builder is None:
                 names = self.request.symbolic
                 raise TargetError(
                     f"only a local build can leave {', '.join(names)} symbolic, and local builds are off; give a range,"
                     f" as in sizes={{{names[0]!r}: (1, 512)}}, or pass local_builds=True to lw.Client"
                 )
-            return supply.built_before(self.request) or supply.build(self.request)
+            return builder.built_before(self.request) or builder.build(self.request)
         feed.recall()
         if feed.artifact:
             return feed.artifact
-        built = supply.built_before(self.request) if self._local_builds else None
+        built = builder.built_before(self.request) if builder else None
         if built is None:
             self.request.problem()  # A mistake is the caller's to hear of, whatever the service does.
-        if not self._local_builds:
-            feed.wait(supply.connection.timeout if wait_seconds is None else wait_seconds)
+        if builder is None:
+            feed.wait(self._supply.connection.timeout if wait_seconds is None else wait_seconds)
             assert feed.artifact
             return feed.artifact
         if wait_seconds:
             feed.glance(GLANCE_SECONDS, wait_seconds)
         elif wait_seconds is None:
             feed.glance(SHORT_GLANCE_SECONDS if built else GLANCE_SECONDS)
-        return feed.artifact or built or supply.build(self.request)
+        return feed.artifact or built or builder.build(self.request)
 
     def _recall_hot_shapes(self) -> None:
         note = self._supply.cache.note(self._hot_subject)
@@ -119,6 +136,10 @@ class Subscription:
         with self._swapping:
             self._traffic.add(family.take_counts(), time.monotonic())
             shapes = self._traffic.hot(before)
+        if self._main and self.request.has_one_shape:
+            if shapes:
+                self._main.insist()
+            return False
         if set(shapes) == before.keys():
             return False
         self._hot = {shape: before.get(shape) or self._feed_for(shape) for shape in shapes}
@@ -137,28 +158,35 @@ class Subscription:
             if (family := self._family()) is None:
                 return False
             main = (self._main and self._main.artifact) or stand_in or family.artifact
-            others = {feed.artifact.sha256: feed.artifact for feed in self.hot_feeds if feed.artifact}
-            others.pop(main.sha256, None)
-            exact = sorted(others.values(), key=lambda artifact: (Key.of(artifact.manifest).shapes, artifact.sha256))
-            wanted = tuple(artifact.sha256 for artifact in (main, *exact))
-            if wanted == self._swapped_to:
+            special = [(artifact, feed.request.key.spans) for feed in self.special_feeds if (artifact := feed.artifact)]
+            if _names(main.sha256, special) == self._swapped_to:
                 return False
-            family.swap(main, exact)
-            self._swapped_to = wanted
-        log.info("%s now runs %s", self.request, ", ".join(sha256[:12] for sha256 in wanted))
+            family.swap(main, special)
+            self._note_running(main.sha256, special)
+        hashes = (artifact.sha256[:12] for artifact, _ in [(main, None), *special])
+        log.info("%s now runs %s", self.request, ", ".join(hashes))
         return True
+
+    def _note_running(self, sha256: str, special: Sequence[Specialist]) -> None:
+        self._swapped_to = _names(sha256, special)
+        if self._main:
+            self._main.stand_in = sha256
 
     def _stand_in_for_revoked(self) -> Artifact | None:
         """What to run if the service has revoked the running artifact, and has no other."""
         feed, family = self._main, self._family()
-        if feed is None or family is None or feed.artifact or family.artifact.sha256 not in feed.revoked:
+        if feed is None or family is None or (running := family.artifact.sha256) not in feed.revoked:
             return None
-        if self._local_builds:
-            # Builds are reproducible, so the default schedule may give the very artifact that was revoked.
-            for plain_loops in (False, True):
-                built = self._supply.build(self.request, plain_loops=plain_loops)
-                if built.sha256 not in feed.revoked and not self._supply.is_revoked(built.sha256):
-                    return built
-                feed.revoked.add(built.sha256)
-        warn(f"{self.request} still runs the revoked artifact {family.artifact.sha256[:12]}, for want of another")
+        if self._upgrade and feed.artifact:
+            return None
+        if self._upgrade and self._builder and running != self._irreplaceable:
+            if built := self._builder.build_unrevoked(self.request):
+                return built
+            self._irreplaceable = running
+        cause = "for want of another" if self._upgrade else "since upgrade=False"
+        warn(f"{self.request} still runs the revoked artifact {running[:12]}, {cause}")
         return None
+
+
+def _names(sha256: str, special: Sequence[Specialist]) -> object:
+    return sha256, {(artifact.sha256, *sizes.items()) for artifact, sizes in special}

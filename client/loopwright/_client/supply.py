@@ -3,17 +3,13 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final, Self
 
-from loopwright import __version__
 from loopwright._client.cache import Cache, file_in
 from loopwright._client.connection import Connection, RequestError
 from loopwright._client.key import Key
-from loopwright._client.process import waiting
-from loopwright._client.request import Request
 from loopwright_runtime import signing
 from loopwright_runtime.artifact import MAX_BYTES, Artifact
 from loopwright_runtime.errors import ArtifactError
@@ -91,7 +87,8 @@ class Supply:
             raise ArtifactError(
                 f"the download of {pin.artifact[:12]} is truncated or altered: it does not match its hash"
             )
-        signature = pin.signature or answer.headers.get("Loopwright-Signature")
+        # A key's pin must hold its own signature, or the copy on the disk would be refused at the next start.
+        signature = pin.signature if key else answer.headers.get("Loopwright-Signature")
         return self._admit(answer.content, Pin(pin.artifact, signature), key)
 
     def get(self, pin: Pin, key: Key | None, *folders: Path, retry: bool = True) -> Artifact:
@@ -118,25 +115,6 @@ class Supply:
             return error.status == _GONE
         return False
 
-    def built_before(self, request: Request) -> Artifact | None:
-        with suppress(ValueError, ArtifactError):
-            if self.trusted_cache:
-                return self.stored(Pin.from_json(self.cache.note(_build_of(request))), request.key)
-        return None
-
-    def build(self, request: Request, *, plain_loops: bool = False) -> Artifact:
-        from loopwright_compiler import compile_kernel
-        from loopwright_tuner import default_schedule
-
-        with waiting():  # The parser and LLVM see to forks themselves, with locks that a fork may take before ours.
-            problem = request.problem()
-            schedule = "" if plain_loops else default_schedule(problem, request.target)
-            artifact = compile_kernel(problem, schedule, request.target)
-        if self.trusted_cache:
-            self.cache.keep(artifact)
-            self.cache.keep_note(_build_of(request), Pin(artifact.sha256).to_json())
-        return artifact
-
     def _admit(self, data: bytes, pin: Pin, key: Key | None) -> Artifact:
         artifact = Artifact.from_bytes(data)
         if self.public_keys:
@@ -155,7 +133,3 @@ class DamagedCopyError(ArtifactError):
 
 def _sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
-
-
-def _build_of(request: Request) -> object:
-    return "build", __version__, request.target.chip, request.key.to_json()

@@ -72,9 +72,14 @@ class Service:
 
         self.url, self._port = eventually(address).groups()
 
-    def kill(self):
+    @contextmanager
+    def killed(self):
         self.process.kill()
         self.process.wait()
+        try:
+            yield
+        finally:
+            self.start()
 
     def __enter__(self):
         return self

@@ -7,6 +7,7 @@ import shutil
 import threading
 import time
 import weakref
+from unittest import mock
 
 import httpx
 import numpy as np
@@ -14,13 +15,12 @@ import pytest
 
 import loopwright as lw
 from loopwright._client import process, traffic
-from loopwright_runtime.kernel import family_of
+from loopwright_compiler import COMPILER_VERSION
 from tests.client.serving.support import (
     DENSE,
     PLAIN,
     ROWS,
     VECTORS,
-    Service,
     artifact_of,
     assert_right,
     dead_end,
@@ -30,23 +30,25 @@ from tests.client.serving.support import (
 from tests.client.support import eventually, run_script
 
 
-def hot_artifacts(kernel):
-    return [artifact.sha256 for artifact in family_of(kernel).exact]
+def apart(wanted, number):
+    """Another operator with the same results, so that other tests' misses make no storm with this one's."""
+    return wanted | {"source": DENSE.replace("W[j, k]", f"W[j, k + {number} * 0]")}
 
 
 def test_a_miss_builds_locally_asks_for_tuning_and_takes_the_winner(service, client):
-    kernel = client.kernel(**key(101), budget="2m", priority=3, ranges={"X": (0, 1)})
+    wanted = apart(key(101), 1)
+    kernel = client.kernel(**wanted, budget="2m", priority=3, ranges={"X": (0, 1)})
     assert isinstance(kernel, lw.Kernel)
-    assert kernel.artifact == lw.build(**key(101)).artifact
+    assert kernel.artifact == lw.build(**wanted).artifact
     assert_right(kernel, 101)
     (job,) = eventually(lambda: service.jobs_of(101))
     assert (job.budget_seconds, job.priority, job.key.constant, dict(job.ranges)) == (120, 3, ("W",), {"X": (0, 1)})
-    winner = service.publish(key(101), VECTORS)
+    winner = service.publish(wanted, VECTORS)
     eventually(lambda: kernel.artifact == winner)
     assert_right(kernel, 101)
 
 
-def test_eight_threads_call_through_swaps_a_rollback_and_a_restart(tmp_path):
+def test_eight_threads_call_through_swaps_a_rollback_and_a_restart(service):
     wanted, weights = key(64, (1, 32)), [integers(64, 16, seed=seed) for seed in range(2)]
     batches = [integers(rows, 16, seed=rows) for rows in range(1, 33)]
     stop, faults, calls = threading.Event(), [], [0] * 8
@@ -55,7 +57,7 @@ def test_eight_threads_call_through_swaps_a_rollback_and_a_restart(tmp_path):
         layer, w = layers[number % 2], weights[number % 2]
         try:
             for x, expected in itertools.cycle([(x, x @ w.T) for x in batches]):
-                if stop.wait(0.002):
+                if stop.wait(0.005):
                     return
                 assert np.array_equal(layer(x), expected)
                 calls[number] += 1
@@ -68,8 +70,7 @@ def test_eight_threads_call_through_swaps_a_rollback_and_a_restart(tmp_path):
         eventually(lambda: faults or all(now > then + 5 for now, then in zip(calls, before, strict=True)))
         assert not faults
 
-    (folder := tmp_path / "service").mkdir()
-    with Service(folder) as service, lw.Client(service.url, poll_seconds=0.05) as client:
+    with lw.Client(service.url, poll_seconds=0.05) as client:
         kernel = client.kernel(**wanted)
         layers = [kernel.bind(W=w) for w in weights]
         threads = [threading.Thread(target=call, args=(number,)) for number in range(8)]
@@ -81,10 +82,9 @@ def test_eight_threads_call_through_swaps_a_rollback_and_a_restart(tmp_path):
             all_call(service.publish(wanted, None))
             assert client.rollback(**wanted).artifact == first
             all_call(first)
-            service.kill()
-            eventually(lambda: any("cannot reach the service" in warning for warning in list(process._warned)))
-            all_call(first)
-            service.start()
+            with service.killed():
+                eventually(lambda: any("cannot reach the service" in warning for warning in list(process._warned)))
+                all_call(first)
             client.release(**wanted)
             all_call(service.publish(wanted, ROWS))
         finally:
@@ -104,8 +104,8 @@ def test_the_service_s_winner_comes_first_and_then_from_the_cache(service, clien
 
 
 def test_a_service_that_hangs_delays_only_the_first_kernel(monkeypatch):
-    joins, join = [], threading.Thread.join
-    monkeypatch.setattr(threading.Thread, "join", lambda self, seconds: (joins.append(seconds), join(self, seconds)))
+    joins = []
+    monkeypatch.setattr(threading.Thread, "join", lambda _, seconds: joins.append(seconds))
     with dead_end(hangs=True) as url, lw.Client(url, timeout=3600) as client:
         for n in (1, 2, 3):
             assert_right(client.kernel(**key(n)), n)
@@ -138,9 +138,39 @@ def test_a_covering_range_serves_only_the_sizes_asked_for_until_those_are_tuned(
     assert_right(kernel, 105, 7)
     with pytest.raises(ValueError, match=r"\(8, 16\)"):
         assert_right(kernel, 105, 8)
-    assert [job.key.sizes["M"] for job in service.jobs_of(105) if job.is_live] == [7]
+    for calls, queued in [(0, []), (traffic.LEAST_CALLS, [7])]:
+        for _ in range(calls):
+            assert_right(kernel, 105, 7)
+        client.refresh()
+        assert [job.key.sizes["M"] for job in service.jobs_of(105) if job.is_live] == queued
     exact = service.publish(key(105, 7))
     eventually(lambda: kernel.artifact == exact)
+
+
+def test_a_kernel_for_each_size_met_makes_a_few_range_jobs(service):
+    with lw.Client(service.url, local_builds=False) as client:
+        for m in range(1, 7):
+            with pytest.raises(lw.ServiceError, match="waiting for a worker"):
+                client.kernel(**apart(key(123, m), 2), wait=0)
+    assert [job.key.sizes["M"] for job in service.jobs_of(123)] == [(1, 16), 3, 2, 1]
+
+
+def test_a_hot_shape_does_not_bring_back_a_range_that_was_rolled_back(service, down):
+    wanted = key(124, (1, 8))
+    good, bad = service.publish(wanted, PLAIN), service.publish(wanted, VECTORS)
+    with lw.Client(service.url, local_builds=False) as client:
+        kernel = client.kernel(**wanted)
+        for _ in range(20):
+            assert_right(kernel, 124, 7)
+        client.refresh()
+        assert kernel.artifact_for(M=7) == bad
+    with lw.Client(service.url, local_builds=False) as client:  # It updates the cache for the range alone.
+        kernel = client.kernel(**wanted, hot_shapes=False)
+        client.rollback(**wanted)
+        client.refresh()
+    with lw.Client(down) as offline:
+        kernel = offline.kernel(**wanted)
+    assert {kernel.artifact_for(M=m) for m in range(1, 9)} == {good}
 
 
 @pytest.mark.parametrize(("n", "m"), [(106, None), (107, (1, 64))], ids=["symbolic", "range"])
@@ -152,14 +182,14 @@ def test_hot_shapes_are_asked_for_then_served_and_remembered(service, client, do
     client.refresh()
     assert [(job.key.sizes["M"], job.priority) for job in service.jobs_of(n) if job.key.sizes["M"] != m] == [(7, -1)]
     general, winner = kernel.artifact, service.publish(key(n, 7), VECTORS)
-    eventually(lambda: hot_artifacts(layer) == [winner])
-    assert kernel.artifact == general
+    eventually(lambda: layer.artifact_for(M=7) == winner)
+    assert kernel.artifact == layer.artifact_for(M=8) == general
     for rows in (7, 8):
         np.testing.assert_array_equal(layer(integers(rows, 16)), integers(rows, 16) @ w.T)
     with lw.Client(down) as offline:
-        assert hot_artifacts(offline.kernel(**key(n, m))) == [winner]
+        assert offline.kernel(**key(n, m)).artifact_for(M=7) == winner
     client.revoke(winner, reason="a test")
-    eventually(lambda: hot_artifacts(layer) == [])
+    eventually(lambda: layer.artifact_for(M=7) == general)
 
 
 def test_hot_shapes_can_be_turned_off(service, client):
@@ -191,12 +221,34 @@ def test_a_revoked_winner_gives_way_to_the_one_before_and_then_to_a_local_build(
     eventually(lambda: kernel.artifact == default)
     client.revoke(default, reason="wrong")
     # The default schedule would give the revoked artifact again.
-    eventually(lambda: kernel.artifact == artifact_of(key(109), PLAIN).sha256)
+    eventually(lambda: kernel.artifact != default)
+    assert kernel.schedule.strip()  # Plain loops would be an outage.
     assert_right(kernel, 109)
     with lw.Client(down) as restarted:
         assert restarted.kernel(**key(109)).artifact == kernel.artifact
     with pytest.raises(lw.ArtifactError, match="too clever"):
         client.fetch(better)
+    with lw.Client(service.url, cache="new") as newcomer:
+        built = newcomer.kernel(**key(109), wait=0)
+        newcomer.refresh()
+    assert built.artifact == kernel.artifact
+
+
+def test_a_revoked_compiler_builds_no_stand_in(service, gate, caplog):
+    def listing_this_compiler(request, pass_on):
+        is_list = (request.method, request.url.path) == ("GET", "/v1/revocations")
+        listing = {"items": [{"artifact": None, "compiler_version": COMPILER_VERSION}], "next": None}
+        return httpx.Response(200, json=listing) if is_list else pass_on(request)
+
+    # Revoking it for real would spoil the service for the other tests.
+    winner, gate.always = service.publish(key(125), VECTORS), listing_this_compiler
+    with lw.Client(gate.url) as client:
+        kernel, frozen = (client.kernel(**key(125), wait=30, upgrade=upgrade) for upgrade in (True, False))
+        client.revoke(winner, reason="a test")
+        client.refresh()
+    assert kernel.artifact == frozen.artifact == winner
+    for cause in ("for want of another", "since upgrade=False"):
+        assert f"still runs the revoked artifact {winner[:12]}, {cause}" in caplog.text
 
 
 def test_without_local_builds_a_revoked_kernel_runs_on_but_is_not_loaded_again(service, down, caplog):
@@ -255,6 +307,54 @@ def test_a_winner_of_another_key_is_refused(service, client, caplog, n, change, 
     with pytest.raises(lw.ArtifactError, match=cause):
         client.refresh()
     assert_right(kernel, n)
+
+
+def test_one_kernel_s_bad_winner_does_not_keep_a_refresh_from_the_others(service):
+    for n in (126, 127):
+        service.publish(key(n))
+    with lw.Client(service.url, local_builds=False) as client:
+        kernels = [client.kernel(**key(n)) for n in (126, 127)]
+        service.publish(key(126), artifact=artifact_of(key(1), PLAIN))
+        winner = service.publish(key(127), VECTORS)
+        with pytest.raises(lw.ArtifactError, match="was built for"):
+            client.refresh()
+    assert kernels[1].artifact == winner
+
+
+def test_two_polls_that_overlap_leave_the_later_one_s_winner(service, gate):
+    def overtaken(request, pass_on):
+        """The poll before ends while this one is under way."""
+        release.set()
+        earlier.join()
+        return pass_on(request)
+
+    def held_up(request, pass_on):
+        arrived.set()
+        release.wait(60)
+        return pass_on(request)
+
+    arrived, release = threading.Event(), threading.Event()
+    service.publish(key(129))
+    with lw.Client(gate.url, local_builds=False, poll_seconds=3600) as client:
+        with mock.patch.object(client._follower, "_run"):
+            kernel = client.kernel(**key(129))
+        winner, gate.faults = service.publish(key(129), VECTORS), [held_up, overtaken]
+        (earlier := threading.Thread(target=client.refresh)).start()
+        arrived.wait(60)
+        client.refresh()
+    assert kernel.artifact == winner
+
+
+def test_closing_during_a_poll_warns_of_nothing(service, gate, caplog):
+    def closing(*_):
+        client.close()
+
+    service.publish(key(128))
+    before, client = set(threading.enumerate()), lw.Client(gate.url, local_builds=False, poll_seconds=0.05)
+    kernel, gate.always = client.kernel(**key(128)), closing
+    eventually(lambda: process.THREAD_NAME not in {thread.name for thread in set(threading.enumerate()) - before})
+    assert_right(kernel, 128)
+    assert "cannot reach" not in caplog.text
 
 
 def test_polls_only_look_and_a_full_queue_is_left_alone_for_as_long_as_it_says(service, gate, caplog):

@@ -78,9 +78,27 @@ def test_hot_shapes_are_pinned_too(service, client):
     assert (kernel.artifact, kernel.artifact_for(M=2), kernel.artifact_for(M=3)) == (whole, hot, whole)
 
 
+def test_an_entry_s_artifact_serves_only_that_entry_s_sizes(service, run):
+    old = service.publish(key(412, (1, 8)))
+    run(f"lock {flags(412, 7)}")
+    new = service.publish(key(412, (1, 8)), VECTORS)
+    run(f"lock {flags(412, '1..8')}")
+    kernel = lw.Client(lock=LOCK).kernel(**key(412, (1, 8)))
+    assert [kernel.artifact_for(M=m) for m in (6, 7, 8)] == [new, old, new]
+
+
+def test_a_lock_without_signatures_fails_when_fetched_and_not_when_deployed(service, run, home):
+    signer = PrivateKey.generate()
+    service.publish(key(413), signer=signer)
+    (entry,) = run(f"lock {flags(413)} --json")["kernels"]
+    LOCK.write_text(json.dumps({"format_version": 1, "kernels": [entry | {"signature": None}]}))
+    shutil.rmtree(home)
+    assert "is not signed" in run(f"fetch --lock {LOCK} --public-key {signer.public}", 1)
+
+
 def test_a_lock_is_not_written_while_a_kernel_is_missing(service):
     LOCK.write_text("as it was")
-    with lw.Client(service.url, timeout=2) as client, pytest.raises(lw.ServiceError, match="waiting for a worker"):
+    with lw.Client(service.url, timeout=1) as client, pytest.raises(lw.ServiceError, match="waiting for a worker"):
         client.kernel(**key(404), wait=0)
         client.write_lock(LOCK)
     assert LOCK.read_text() == "as it was"

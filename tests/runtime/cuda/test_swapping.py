@@ -46,7 +46,7 @@ def test_a_swap_leaves_the_next_call_only_its_launch(mock_gpu):
     library, layer = installed(Torch), load(artifact(1)).bind(W=W)
     x = library.put(rows(2))
     layer(x)
-    family_of(layer).swap(artifact(4), [artifact(5, M=3, N=4)])
+    family_of(layer).swap(artifact(4), [(artifact(5, M=3, N=4), {})])
     counted = ("cuLaunchKernel", "cuMemAlloc_v2", "cuLibraryLoadData")
     launches, *rest = map(mock_gpu.calls, counted)
     layer(x)
