@@ -17,7 +17,7 @@ from loopwright_store.models.kernels import KeyRow, MissRow
 from loopwright_store.records import Job, JobRequest
 
 MOST_MISS_JOBS: Final = 64
-"""Live jobs that misses have queued for one operator, with the same constants and numerics."""
+"""Live jobs that misses have queued for one operator, with the same constants, numerics and hardware."""
 
 _RECENT_SECONDS: Final = 10 * 60
 _RECENT_MISSES: Final = 64
@@ -136,7 +136,9 @@ def _queue(session: Session, missed: Key, request: JobRequest, most_queued: int 
     of_kin, its_job = MissRow.kin == missed.kin, JobRow.id == MissRow.job_id
     is_forgotten = exists().where(its_job, JobRow.finished_at < now(session) - _MEMORY_SECONDS)
     session.execute(delete(MissRow).where(of_kin, is_forgotten), execution_options={"synchronize_session": False})
-    live = session.scalars(select(func.count()).join_from(MissRow, JobRow).where(of_kin, IS_LIVE)).one()
+    query = select(KeyRow).select_from(MissRow).join(JobRow).join(KeyRow, KeyRow.id == JobRow.key_id)
+    # Jobs that wait for other hardware may wait for ever.
+    live = sum(missed.could_become(row.value(None)) for row in session.scalars(query.where(of_kin, IS_LIVE)))
     if live >= MOST_MISS_JOBS:
         raise QueueFullError(
             f"misses have queued {live} jobs for this operator, which is the limit; ask again when some have ended, "

@@ -65,6 +65,15 @@ def test_sizes_get_jobs_of_their_own_while_those_succeed_and_their_range_fails(s
     assert miss(store, 6, widen_to=(1, 8)) == failed_range
 
 
+def test_jobs_that_wait_for_other_hardware_do_not_fill_the_cap(store, monkeypatch):
+    monkeypatch.setattr(misses, "MOST_MISS_JOBS", 1)
+    miss(store, key=replace(KEY, threads=64))
+    miss(store, key=replace(KEY, isa="cpu:aarch64"))
+    assert miss(store).key == KEY
+    with pytest.raises(QueueFullError):
+        miss(store, 2)
+
+
 def test_a_cancelled_job_is_queued_again_only_for_a_true_miss(store):
     cancelled = store.jobs.cancel(miss(store).id)
     assert store.misses.ensure(request(), 60) == cancelled
