@@ -6,17 +6,20 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Final
 
 from sqlalchemy import Connection, insert, text, update
+from sqlalchemy.orm import Session
 
 import loopwright as lw
 from loopwright_compiler import COMPILER_VERSION, translate_schedule
 from loopwright_runtime import library
 from loopwright_service import sources
 from loopwright_store import Hardware, Key, Store
+from loopwright_store.database import Database
 from loopwright_store.dialects import connect
 from loopwright_store.models import Base
 
@@ -68,10 +71,10 @@ def fill(url: str, jobs: int, trials_per_job: int) -> Filled:
         rows: _Rows = defaultdict(list)
         for serial in range(first, min(first + _BATCH_JOBS, jobs + 1)):
             _add_job(rows, filled, serial, trials_per_job, draws)
-        with database.migration() as session:
+        with _bulk(database) as session:
             for name in filter(rows.get, _TABLES):
                 session.execute(insert(tables[name]), rows[name])
-    with database.migration() as session:
+    with _bulk(database) as session:
         spreads = [
             {"operator_id": _operator(name).id, "names": _operator(name).sizes[0].size.name} for name in OPERATORS
         ]
@@ -79,10 +82,19 @@ def fill(url: str, jobs: int, trials_per_job: int) -> Filled:
         session.execute(update(tables["workers"]).values(expires_at=time.time() + 24 * 60 * 60))
         session.execute(text(_TRIALS.format(most=LONG_JOB_TRIALS, which="serial = 1")))
         session.execute(text(_TRIALS.format(most=trials_per_job, which="serial > 1")))
-        if database.engine.name == "postgresql":
-            _catch_up(session.connection())
+    if database.engine.name == "postgresql":
+        with database.engine.connect() as connection:
+            _catch_up(connection)
     database.close()
     return filled
+
+
+@contextmanager
+def _bulk(database: Database) -> Iterator[Session]:
+    with database.migration() as session:
+        if database.engine.name == "postgresql":  # Checking foreign keys would take longer than all the rest.
+            session.execute(text("SET LOCAL session_replication_role = replica"))
+        yield session
 
 
 def _add_job(rows: _Rows, filled: Filled, serial: int, trials: int, draws: random.Random) -> None:
@@ -161,4 +173,5 @@ def _catch_up(connection: Connection) -> None:
         connection.execute(
             text(f"SELECT setval(pg_get_serial_sequence('{table}', '{column}'), max({column})) FROM {table}")
         )
-    connection.execute(text("ANALYZE"))
+    connection.execute(text("VACUUM ANALYZE"))
+    connection.execute(text("CHECKPOINT"))
