@@ -80,12 +80,17 @@ class Connection:
         import httpx
 
         if (client := self._by_process.get(os.getpid())) is None:
-            # A proxy could not reach this machine's loopback, and would see the token.
-            trust_env = not _is_loopback(self.url)
-            # Plain HTTP has no use for certificates, which take a tenth of a warm start to load.
-            client = httpx.Client(
-                headers=self._headers, trust_env=trust_env, verify=urlsplit(self.url).scheme != "http"
-            )
+            try:
+                # Plain HTTP has no use for certificates, which take a tenth of a warm start to load.
+                certificates = urlsplit(self.url).scheme == "https" and httpx.create_ssl_context()
+                # A proxy could not reach this machine's loopback, and would see the token.
+                client = httpx.Client(headers=self._headers, verify=certificates, trust_env=not _is_loopback(self.url))
+            except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+                # Its text may quote a proxy's password.
+                raise ServiceError(
+                    f"cannot reach the service at {self.url}: the environment names a proxy or certificates that cannot"
+                    f" be used ({type(error).__name__})"
+                ) from None
             self._by_process = {os.getpid(): client}
         return client
 

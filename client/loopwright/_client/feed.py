@@ -2,6 +2,7 @@
 
 import threading
 import time
+from contextlib import suppress
 from typing import Any, Final
 
 from loopwright._client.connection import RequestError
@@ -100,7 +101,8 @@ class Feed:
 
         connection = self._supply.connection
         if wait_seconds or not connection.is_slow:
-            connection.open()
+            with suppress(ServiceError):  # The look will warn of it.
+                connection.open()  # Importing httpx is no part of the wait.
             thread = start_thread(look)
             thread.join(min(wait_seconds + seconds, threading.TIMEOUT_MAX))
             connection.is_slow = thread.is_alive()

@@ -113,6 +113,13 @@ def test_a_service_that_hangs_delays_only_the_first_kernel(monkeypatch):
     assert joins == [1, 1.25]
 
 
+def test_an_environment_that_rules_out_any_connection_costs_only_a_warning(down, monkeypatch, caplog):
+    monkeypatch.setenv("SSL_CERT_FILE", "missing.pem")
+    with lw.Client(down.replace("http", "https")) as client:
+        assert_right(client.kernel(**key(1), wait=30), 1)
+    assert "certificates that cannot be used" in caplog.text
+
+
 def test_upgrade_off_keeps_the_kernel_and_leaves_the_winner_for_the_next_start(service, client):
     first = service.publish(key(103), PLAIN)
     kernel = client.kernel(**key(103), wait=30, upgrade=False)
