@@ -17,7 +17,7 @@ MAX_SYNTAX_DEPTH: Final = 1100
 MAX_BRACES: Final = 1000
 """They are of use only in comments, and Python 3.11 takes quadratic time over those of an f-string."""
 
-_SECONDS_PER_CHARACTER: Final = 3e-6
+_SECONDS_PER_CHARACTER: Final = 4e-6
 """About what it takes to parse a text and check its syntax."""
 
 _FILENAME: Final = "<loopwright text>"
