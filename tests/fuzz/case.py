@@ -11,6 +11,8 @@ class Case:
     sizes: dict[str, int]
     symbolic: tuple[str, ...] = ()
     """The sizes that only the call shows."""
+    spans: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The sizes that the kernel serves a range of."""
     constant: tuple[str, ...] = ()
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The least and the greatest value of each input that holds indices."""
@@ -24,8 +26,8 @@ class Case:
     numerics: str = "default"
 
     @property
-    def fixed_sizes(self):
-        return {name: value for name, value in self.sizes.items() if name not in self.symbolic}
+    def given_sizes(self):
+        return {name: self.spans.get(name, value) for name, value in self.sizes.items() if name not in self.symbolic}
 
     def __str__(self):
         lines = [f'    operator="""\n{self.operator}""",', f'    schedule="""\n{self.schedule}""",']

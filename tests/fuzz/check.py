@@ -16,17 +16,17 @@ from loopwright_compiler.driver import machine_of
 from loopwright_compiler.language import parse_operator
 from loopwright_compiler.lower.program import CompilerBug
 from loopwright_compiler.reference import evaluate, find_mismatch, size_value
-from loopwright_compiler.simulator import MACHINE, lower_for_simulator, simulate_program
+from loopwright_compiler.simulator import MACHINE, simulate
 from loopwright_runtime.errors import Error, OperatorError, ScheduleError
 from loopwright_runtime.host import resolve_target, runnable_instruction_sets
 from loopwright_runtime.kernel import Kernel
-from loopwright_tuner.schedules import write_schedule
+from loopwright_tuner.schedules import default_schedule, write_schedule
 from loopwright_workers.trials.guarded import GuardedArray, Placement
 from tests.fuzz.case import Failure, Outcome
 from tests.fuzz.coverage import coverage_of
-from tests.fuzz.data import arguments_for
+from tests.fuzz.data import arguments_for, rough_arguments_for
 from tests.fuzz.operators import random_operator
-from tests.fuzz.schedules import random_schedule
+from tests.fuzz.variants import other_calls, own_variant, random_variants, with_spans
 
 _SIMULATOR_SECONDS = 2
 """A schedule that recomputes a lot can take the simulator minutes. The report counts those that were cut short."""
@@ -61,6 +61,7 @@ class _Run:
         self._announce = announce
         self._outcome = Outcome(None)
         self._phase = None
+        self._bound = {}
 
     def outcome_of(self, job):
         outcome = self._outcome
@@ -96,16 +97,20 @@ class _Run:
             case = outcome.case = _random_case(random, job) if random else job
         with self._in("operator"):
             operator = parse_operator(case.operator)
-            problem = specialize(operator, case.fixed_sizes, case.constant, case.numerics)
+            problem = specialize(operator, case.given_sizes, case.constant, case.numerics)
         target = resolve_target(case.isa, None if case.gpu else case.threads)
         if case.tuner_seed is not None:
             if case.threads == 3 and not case.gpu:  # Then the rules take these small tensors for large ones.
                 target = replace(target, l1_bytes=32, l2_bytes=16)
             with self._in("tuner"):
-                case = outcome.case = replace(case, schedule=write_schedule(problem, target, _chooser(case.tuner_seed)))
+                choose = _chooser(case.tuner_seed)
+                schedule = (
+                    write_schedule(problem, target, choose) if case.tuner_seed else default_schedule(problem, target)
+                )
+                case = outcome.case = replace(case, schedule=schedule)
         elif random:
             with self._in("generate"):
-                schedule = random_schedule(random, problem.pipeline, case.gpu, has_cpu=machine_of(target).has_cpu)
+                schedule = random_variants(random, case, problem, has_cpu=machine_of(target).has_cpu)
                 case = outcome.case = replace(case, schedule=schedule)
         try:
             simulated, native = self._kernels(problem, target)
@@ -117,14 +122,20 @@ class _Run:
             outcome.refusal = gist(error.cause)
             return
         with self._in("generate"):
-            outcome.coverage = coverage_of(case, problem.pipeline)
-            arguments = arguments_for(case, operator)
-        results = self._compare("simulator", simulated, operator, arguments)
-        if native:
-            results = self._compare("native", native, operator, arguments)
-        if results and case.numerics == "fixed":
-            with self._in("plain loops"), suppress(_OutOfTime), _time_limit(0 if native else _SIMULATOR_SECONDS):
-                _require_same_bits(results, _call(_plain_loops(case, operator, target), case, operator, arguments))
+            outcome.coverage = coverage_of(*own_variant(case, problem))
+            calls = [case, *other_calls(case, problem)]
+        self._compare("simulator", simulated, operator, case)
+        for call in calls if native else calls[1:3]:
+            self._compare("native" if native else "simulator", native or simulated, operator, call)
+        for call in calls[:2] if case.numerics == "fixed" else ():
+            with (
+                self._in("plain loops"),
+                suppress(_OutOfTime, IndexError),
+                _time_limit(0 if native else _SIMULATOR_SECONDS),
+            ):
+                arguments = rough_arguments_for(call, operator)
+                kernels = native or simulated, _plain_loops(call, operator)
+                require_same_bits(*[self._call(kernel, call, operator, arguments) for kernel in kernels])
 
     def _kernels(self, problem, target):
         case, native = self._outcome.case, None
@@ -133,17 +144,17 @@ class _Run:
                 native = Kernel(compile_kernel(problem, case.schedule, target))
         with self._in("lower"):
             machine = MACHINE if machine_of(target).has_cpu else machine_of(target)
-            simulated = simulate_program(problem, lower_for_simulator(problem, case.schedule, machine), case.schedule)
+            simulated = simulate(problem, case.schedule, machine=machine)
         return simulated, native
 
-    def _compare(self, phase, kernel, operator, arguments):
-        case, notes = self._outcome.case, self._outcome.notes
+    def _compare(self, phase, kernel, operator, case):
+        notes, arguments = self._outcome.notes, arguments_for(case, operator)
         try:
             with self._in(phase), _time_limit(_SIMULATOR_SECONDS if phase == "simulator" else 0):
-                results = _call(kernel, case, operator, arguments)
+                results = self._call(kernel, case, operator, arguments)
         except _OutOfTime:
             notes.add("too long to simulate")
-            return None
+            return
         except IndexError as error:
             with self._in("reference"):
                 needs_bad_read = _raises_index_error(operator, case.sizes, arguments)
@@ -151,7 +162,7 @@ class _Run:
             if not needs_bad_read:
                 raise error
             notes.add("rightly raised IndexError")
-            return None
+            return
         with self._in("reference"):
             try:
                 cause, detail = "wrong result", find_mismatch(operator, case.sizes, arguments, results)
@@ -163,21 +174,27 @@ class _Run:
         values = np.concatenate([result.astype(np.float64).ravel() for result in results])
         if not np.any(np.isfinite(values) & (values != 0)):
             notes.add("results empty, or all 0, inf or NaN")
-        return results
+
+    def _call(self, kernel, case, operator, arguments):
+        """Constants are bound once for all the calls that they fit."""
+        constants = {name: arguments[name] for name in case.constant if case.seed % 3}
+        key = kernel, *[(array.shape, array.tobytes()) for array in constants.values()]
+        if constants and key not in self._bound:
+            self._bound[key] = kernel.bind(**_guarded(constants, case))
+        others = {name: value for name, value in arguments.items() if name not in constants}
+        return _call(self._bound.get(key, kernel), case, operator, others)
 
 
-def _plain_loops(case, operator, target):
-    """With the sizes open that the case fixes, and the other way round, as the variants of a range have them."""
+def _plain_loops(case, operator):
+    """For the host, with the sizes open that the case fixes and the other way round, as variants have them."""
     try:
-        problem = specialize(operator, {name: case.sizes[name] for name in case.symbolic}, (), "fixed")
+        problem = specialize(operator, {name: case.sizes[name] for name in (*case.symbolic, *case.spans)}, (), "fixed")
     except OperatorError:  # Some reads are in bounds only at these sizes.
         problem = specialize(operator, case.sizes, (), "fixed")
-    if case.gpu:
-        return simulate_program(problem, lower_for_simulator(problem, "", MACHINE), "")
-    return Kernel(compile_kernel(problem, "", target))
+    return simulate(problem, "") if case.gpu else Kernel(compile_kernel(problem, "", resolve_target("cpu", 1)))
 
 
-def _require_same_bits(results, expected):
+def require_same_bits(results, expected):
     """Which NaN it is may differ."""
     for result, plain in zip(results, expected, strict=True):
         bits = [np.where(array != array, np.zeros_like(array), array).tobytes() for array in (result, plain)]
@@ -188,6 +205,7 @@ def _require_same_bits(results, expected):
 def _random_case(random, seed):
     case = replace(random_operator(random), seed=seed, threads=random.choice([2, 3]))
     case = replace(case, numerics="fixed" if seed % 7 == 6 else "default")
+    case = with_spans(random, case) if seed % 5 == 4 else case
     form = random.random()
     if form < 0.33:
         # The first has no asynchronous copies. The last means the simulator's machine, where CPU steps may join in.
@@ -227,13 +245,20 @@ def _raises_index_error(operator, sizes, arguments):
     return False
 
 
-def _call(kernel, case, operator, arguments):
-    """Each array has one end against a page that faults, and each result starts as a value that is seldom right."""
-    placement = Placement.LOW if case.seed % 4 == 0 else Placement.HIGH
-    named = {
-        name: GuardedArray.frozen_copy(value, placement).array if isinstance(value, np.ndarray) else value
+def _placement(case):
+    return Placement.LOW if case.seed % 4 == 0 else Placement.HIGH
+
+
+def _guarded(arguments, case):
+    return {
+        name: GuardedArray.frozen_copy(value, _placement(case)).array if isinstance(value, np.ndarray) else value
         for name, value in arguments.items()
     }
+
+
+def _call(kernel, case, operator, arguments):
+    """Each array has one end against a page that faults, and each result starts as a value that is seldom right."""
+    placement, named = _placement(case), _guarded(arguments, case)
     named |= {name: size for name, size in case.sizes.items() if name not in kernel.sizes}
     outputs = [
         GuardedArray(result.dtype.numpy, tuple(size_value(extent, case.sizes) for extent in result.shape), placement)
@@ -241,8 +266,6 @@ def _call(kernel, case, operator, arguments):
     ]
     for output in outputs:
         output.bytes[:] = 0x5A
-    if case.constant and case.seed % 3:
-        kernel = kernel.bind(**{name: named.pop(name) for name in case.constant})
     results = tuple(output.array for output in outputs)
     kernel(**named, out=results)
     for output in outputs:

@@ -18,6 +18,17 @@ def arguments_for(case, operator):
     return arguments
 
 
+def rough_arguments_for(case, operator):
+    """Floats on which every rounding shows, and zeros of both signs."""
+    random, arguments = np.random.default_rng(case.seed), arguments_for(case, operator)
+    for tensor in operator.inputs:
+        if tensor.dtype.is_float:
+            shape = arguments[tensor.name].shape
+            values = random.standard_normal(shape) * 3 * (random.random(shape) < 0.8)
+            arguments[tensor.name] = np.asarray(values).astype(tensor.dtype.numpy)
+    return arguments
+
+
 def _values(case, name, dtype, shape):
     random = np.random.default_rng([case.seed, zlib.crc32(name.encode())])
     style = random.random()

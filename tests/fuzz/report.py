@@ -28,6 +28,7 @@ class Report:
             self.pairs.update(coverage.pairs)
             self.accepted.update(cases=1, steps=coverage.steps, stages=coverage.stages, irregular=coverage.is_irregular)
             self.accepted.update(symbolic=bool(case.symbolic), gpu=case.gpu, tuner=case.tuner_seed is not None)
+            self.accepted.update(ranged=bool(case.spans), fixed=case.numerics == "fixed")
 
     @property
     def failed(self):
@@ -46,7 +47,8 @@ class Report:
             f"Cases: {self.cases}, of which {accepted} accepted ({accepted / cases:.0%})",
             f"  {self.mean('steps'):.1f} steps on {self.mean('stages'):.1f} stages, on average",
             f"  {self.mean('irregular'):.0%} with symbolic sizes or factors that do not divide",
-            f"  {self.mean('symbolic'):.0%} with symbolic sizes",
+            f"  {self.mean('symbolic'):.0%} with symbolic sizes, {self.mean('ranged'):.0%} with ranges",
+            f"  {self.mean('fixed'):.0%} with fixed numerics",
             f"  {self.mean('gpu'):.0%} for GPUs, {self.mean('tuner'):.0%} by the tuner",
             *[f"  {count} {note}" for note, count in self.notes.most_common()],
             f"Pairs of step kinds that met: {len(possible) - len(unmet)} of {len(possible)}",

@@ -35,6 +35,8 @@ def _plainer(case):
         yield replace(case, tuner_seed=None)
     if case.gpu:
         yield replace(case, gpu=False, isa="cpu")
+    for name in case.spans:
+        yield replace(case, spans={other: span for other, span in case.spans.items() if other != name})
     for field in ("symbolic", "constant"):
         for name in getattr(case, field):
             yield replace(case, **{field: tuple(other for other in getattr(case, field) if other != name)})
@@ -174,5 +176,6 @@ def _pruned(case, function):
         sizes={name: size for name, size in case.sizes.items() if name in needed},
         ranges={name: span for name, span in case.ranges.items() if name in needed},
         symbolic=tuple(name for name in case.symbolic if name in needed),
+        spans={name: span for name, span in case.spans.items() if name in needed},
         constant=tuple(name for name in case.constant if name in needed),
     )

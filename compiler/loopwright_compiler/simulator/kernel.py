@@ -39,9 +39,9 @@ def lower_for_simulator(problem: Problem, schedule: str, machine: Machine = MACH
 
 
 @deep_recursion()
-def simulate(problem: Problem, schedule: str, threads: int = 1) -> Kernel:
+def simulate(problem: Problem, schedule: str, threads: int = 1, machine: Machine = MACHINE) -> Kernel:
     """`threads` is only reported: the steps of a parallel loop are checked as if each had a thread of its own."""
-    return _kernel(problem, lower_bundle(problem, schedule, lambda plan: lower(plan, MACHINE)), schedule, threads)
+    return _kernel(problem, lower_bundle(problem, schedule, lambda plan: lower(plan, machine)), schedule, threads)
 
 
 @deep_recursion()
