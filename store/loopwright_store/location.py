@@ -1,6 +1,7 @@
 """Where the database is."""
 
 import os
+import re
 from pathlib import Path
 from typing import Final
 
@@ -11,6 +12,7 @@ from sqlalchemy.exc import ArgumentError
 from loopwright_store.errors import DatabaseError
 
 _EXAMPLES: Final = "give one like postgresql://USER:PASSWORD@HOST/NAME or sqlite:////var/lib/loopwright/loopwright.db"
+_OPTION: Final = re.compile(r"[?&](?:ssl)?password=")
 
 
 def home() -> Path:
@@ -30,8 +32,8 @@ def locate(database: str | Path | None) -> URL:
         raise DatabaseError(f"the database URL is malformed; {_EXAMPLES}") from None
     if url.drivername in ("postgresql", "postgres", "postgresql+psycopg", "postgresql+psycopg2"):
         # The rest of such a password would be taken for the host, and be shown in errors.
-        if url.password is not None and database.split(":", 2)[2].count("@") > 1:
-            raise DatabaseError("the database URL has more than one @ after the user's name; write the others as %40")
+        if url.password is not None and (database.split(":", 2)[2].count("@") > 1 or _OPTION.search(url.password)):
+            raise DatabaseError("the database URL has an @ in its password or its options; write it as %40")
         return url.set(drivername="postgresql+psycopg")
     if url.drivername not in ("sqlite", "sqlite+pysqlite"):
         raise DatabaseError(f"{url.drivername} databases are not supported; {_EXAMPLES}")

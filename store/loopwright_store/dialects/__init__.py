@@ -16,5 +16,6 @@ def connect(database: str | Path | None) -> Database:
     try:
         from loopwright_store.dialects.postgresql import Postgresql
     except ImportError as error:
-        raise DatabaseError(f"PostgreSQL needs an extra: pip install 'loopwright[postgres]' ({error})") from error
+        advice = "in a clone of Loopwright, run: pip install '.[postgres]'"
+        raise DatabaseError(f"PostgreSQL needs the extra `postgres` ({error}); {advice}") from error
     return Postgresql(url)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Final
 
-from psycopg.errors import LockNotAvailable, OperationalError
+from psycopg.errors import LockNotAvailable, OperationalError, ReadOnlySqlTransaction
 from sqlalchemy import URL, Connection, Double, literal_column, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
@@ -87,6 +87,8 @@ class Postgresql(Database):
     def _may_pass(self, error: DBAPIError) -> bool:
         if isinstance(error.orig, OperationalError):
             return not _REFUSAL.search(str(error.orig))
+        if isinstance(error.orig, ReadOnlySqlTransaction):  # A standby that is yet to be promoted.
+            return True
         # A quota that is used up has no code of its own, only this hint.
         return error.connection_invalidated or "free disk space" in str(error.orig)
 
