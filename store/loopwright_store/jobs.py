@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, and_, func, select
+from sqlalchemy import ColumnElement, and_, exists, func, select
 from sqlalchemy.orm import Session
 
 from loopwright_store import idempotency, keys, turns
@@ -14,9 +14,10 @@ from loopwright_store.errors import QueueFullError, StoreError
 from loopwright_store.key import Hardware, Key, digest
 from loopwright_store.models.base import moment
 from loopwright_store.models.jobs import IS_LIVE, PRIORITY_LIMIT, TURN, JobRow, SampleRow
-from loopwright_store.models.kernels import KeyRow, OperatorRow
+from loopwright_store.models.kernels import KeyRow, OperatorRow, WinnerRow
 from loopwright_store.paging import newest_first
 from loopwright_store.records import LIVE_STATES, Best, Job, JobRequest, JobState, Page
+from loopwright_store.succession import IS_PRESENT
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,12 +97,12 @@ def submit(session: Session, request: JobRequest, most_queued: int | None = None
     if sample is not None and session.get(SampleRow, sample) is None:
         session.add(SampleRow(sha256=sample, data=request.inputs))
         session.flush()
-    time = now(session)
+    time, key_row = now(session), keys.intern(session, key)
     row = JobRow(
         id=secrets.token_hex(8),
         request=request_digest,
         operator_id=key.operator,
-        key=keys.intern(session, key),
+        key=key_row,
         chip=key.chip,
         queue=key.isa if key.is_settled else None,
         state="queued",
@@ -118,7 +119,8 @@ def submit(session: Session, request: JobRequest, most_queued: int | None = None
         owner=request.owner,
         starts=list(request.starts),
         failures={},
-        urgent=True,
+        # Background work on a key that has a kernel, such as a large import, must not hold up other jobs.
+        urgent=priority >= 0 or not _has_winner(session, key_row),
     )
     session.add(row)
     session.flush()
@@ -182,6 +184,10 @@ def job_record(row: JobRow) -> Job:
 
 def _live_job(session: Session, request_digest: str) -> JobRow | None:
     return session.scalar(select(JobRow).where(JobRow.request == request_digest, IS_LIVE).with_for_update(of=JobRow))
+
+
+def _has_winner(session: Session, key: KeyRow) -> bool:
+    return session.scalars(select(exists().where(WinnerRow.key_id == key.id, IS_PRESENT))).one()
 
 
 def _count_queued(session: Session, owner: str | None) -> int:

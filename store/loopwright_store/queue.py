@@ -1,6 +1,7 @@
 """Jobs, as workers see them. Every method that takes a lease renews it, or raises `LeaseLostError`."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Final
 
@@ -94,9 +95,10 @@ class Queue:
         There is no lease if an equal job is running elsewhere: follow that one, and keep trying `claim` with its id.
         """
         with self._database.write() as session:
-            _tidy(session, hardware)  # First, so that this does not share a job which is about to fail.
-            row = jobs.submit(session, request)
-            jobs.settle(session, hardware)
+            _take_back_expired(session)  # First, so that this does not share a job which is about to fail.
+            # This process is no worker: any other job that it settled could wait for its hardware for ever.
+            key = request.key.settled_by(hardware) if request.key.fits(hardware) else request.key
+            row = jobs.submit(session, replace(request, key=key))
             lease = _claim(session, hardware, None, row.id, lease_seconds)
             return job_record(row), lease
 
@@ -129,11 +131,17 @@ class Queue:
             if ending is not None:
                 row.ending = ending
 
-    def finish(self, lease: Lease, error: str | None = None) -> Job:
-        """End the job: `failed` if there is an error, else `succeeded`. A cancelled job stays cancelled."""
+    def finish(self, lease: Lease, error: str | None = None, *, used_budget_seconds: float = math.inf) -> Job:
+        """End the job: `failed` if there is an error, else `succeeded`. A cancelled job stays cancelled.
+
+        If it stopped for a budget that a shared request has raised since, it goes back to the queue instead.
+        """
         with self._database.write() as session:
             row = leases.renew(session, lease, allow_cancelled=True)
-            if row.state == "running":
+            if row.state == "running" and row.budget_seconds > used_budget_seconds:
+                row.ending = None
+                turns.move(session, row, "queued")
+            elif row.state == "running":
                 turns.move(session, row, "succeeded" if error is None else "failed")
                 row.error = storable(error)
                 if error is None and (winner := winners.present(session, row)):
@@ -203,7 +211,11 @@ def _survey(kind: type[Database], hardware: Hardware) -> Select[bool, str]:
 
 
 def _tidy(session: Session, hardware: Hardware) -> None:
-    """Take back the jobs whose leases have run out, and settle those that waited for this hardware."""
+    _take_back_expired(session)
+    jobs.settle(session, hardware)
+
+
+def _take_back_expired(session: Session) -> None:
     # A row that is locked is being renewed.
     expired = (
         select(JobRow).where(_has_expired(type(database_of(session)))).with_for_update(of=JobRow, skip_locked=True)
@@ -217,7 +229,6 @@ def _tidy(session: Session, hardware: Hardware) -> None:
             row.error = f"{row.lost_leases} workers died or stopped answering while they ran this job; {last}"
             row.worker_id = None
             turns.move(session, row, "failed")
-    jobs.settle(session, hardware)
 
 
 def _last_loss(session: Session, row: JobRow) -> str:

@@ -85,6 +85,12 @@ def test_a_job_that_has_just_resumed_or_is_about_to_end_runs_on(job):
     assert not resumed.may_give_way(Status("confirming"), 100, HOUR)
 
 
+def test_imports_that_outlast_their_budget_still_make_room(job):
+    importing = Slice(replace(job, starts=("a", "b")))
+    assert importing.may_give_way(Status("starting", best=object()), 20, 10)
+    assert not importing.may_give_way(Status("searching", best=object()), 9, 10)
+
+
 @pytest.mark.parametrize(("warm_up", "end"), [(2, 2 + SLICE_SECONDS), (90, 990)])
 def test_a_slice_is_mostly_searching_however_slow_the_start(job, warm_up, end):
     piece = Slice(job)

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 
@@ -153,3 +155,41 @@ Runner.check = killed_once
     job = ends(site, until(lambda: next((job for job in site.jobs() if job.starts), None)))
     assert (job.state, job.failures, job.best.artifact) == ("succeeded", {}, winner.artifact)
     assert site.store.revocations.of(winner.artifact) is None
+
+
+def test_every_imported_schedule_is_tried_however_small_the_budget(site, rigged_worker):
+    operator, canonical = parse_operator(rigged.SOURCE), parse_operator(canonical_source(rigged.SOURCE))
+    names = ("illegal", "plain", "middling", "fast")
+    starts = tuple(translate_schedule(rigged.schedule(name), operator, canonical) for name in names)
+    job = site.submit(budget=0.01, starts=starts)
+    rigged_worker("from loopwright_workers.tuning import job; job._GRACE_SECONDS, job._MOST_BUILDERS = 0, 1")
+    job = ends(site, job)
+    assert (job.state, rigged.name_of(job.best.schedule)) == ("succeeded", "fast")
+    assert set(site.trials(job.id)) == {"slow", *names}
+
+
+def test_a_request_that_comes_during_the_final_races_gets_its_budget(site, rigged_worker):
+    job = site.submit(budget=0.01)
+    rigged_worker(f"""
+from loopwright_workers.tuning import job
+from tests.workers.support import Site
+job._GRACE_SECONDS, finish = 600, job.Job._finish
+def finish_with_a_latecomer(self):
+    self._status.phase = "confirming"
+    Site({str(site.folder)!r}).submit(budget=600)
+    while self._budget_seconds < 1:
+        self._pulse()
+    finish(self)
+job.Job._finish = finish_with_a_latecomer
+""")
+    job = reaches(site, job, lambda job: job.attempt == 2 or not job.is_live)
+    assert (job.state, job.budget_seconds) == ("running", 600)
+
+
+def test_a_busy_worker_that_was_struck_off_is_listed_again(site, rigged_worker):
+    job = site.submit(budget=3600)
+    rigged_worker()
+    job = reaches(site, job, lambda job: job.best)
+    with closing(sqlite3.connect(site.store.name, timeout=60, isolation_level=None)) as database:
+        database.execute("DELETE FROM workers")
+    assert [(worker.id, worker.job) for worker in until(site.store.workers.all)] == [(job.worker, job.id)]

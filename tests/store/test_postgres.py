@@ -54,7 +54,8 @@ def test_the_password_may_come_from_the_environment_and_is_no_part_of_the_name(s
         ("loopwright:secret@{address}/postgres", "password authentication failed"),
         ("loopwright@{address}/postgres?password=secret", "password authentication failed"),
         ("loopwright@{address}/postgres", "no password supplied"),
-        ("loopwright:a@secret@{address}/postgres", "write the others as %40"),
+        ("loopwright:a@secret@{address}/postgres", "write it as %40"),
+        ("loopwright@{address}/postgres?password=a@secret", "write it as %40"),
         ("loopwright:secret@{address}/postgres?colour=red", 'invalid connection option "colour"'),
         ("loopwright:secret@{address}x/postgres", "malformed"),
     ],
@@ -72,10 +73,17 @@ def test_a_missing_database_is_not_worth_waiting_for(postgres):
     assert caught.type is DatabaseError
 
 
+def test_a_server_that_only_reads_for_now_is_worth_waiting_for(store, postgres_url):
+    with Store(f"{postgres_url}?options=-cdefault_transaction_read_only%3Don") as standby:
+        assert standby.operators.get(OPERATOR.id) == OPERATOR
+        with pytest.raises(DatabaseUnavailableError, match="read-only"):
+            standby.jobs.submit(request())
+
+
 def test_a_missing_extra_is_named(postgres_url, monkeypatch):
     monkeypatch.delitem(sys.modules, "loopwright_store.dialects.postgresql")
     monkeypatch.setitem(sys.modules, "psycopg.errors", None)
-    with pytest.raises(DatabaseError, match=r"pip install 'loopwright\[postgres\]'"):
+    with pytest.raises(DatabaseError, match=r"the extra `postgres`.*in a clone.*pip install '\.\[postgres\]'"):
         Store(postgres_url)
 
 
@@ -96,6 +104,15 @@ def test_a_crash_of_the_server_loses_nothing_and_costs_no_lease(own_store, serve
     if store.queue.claim(ZEN) is not None:
         assert time.monotonic() - restarted >= 3
     assert store.jobs.get(lease.job.id).trials == 1
+
+
+def test_the_time_that_the_server_was_down_is_not_charged_to_the_job(own_store, server):
+    lease = start(own_store)
+    server.stop()
+    time.sleep(0.5)
+    restarted = time.time()
+    server.start()
+    assert own_store.queue.release(lease).spent_seconds <= time.time() - restarted
 
 
 def test_a_restart_between_two_calls_goes_unnoticed(own_store, server):

@@ -186,3 +186,27 @@ def test_a_job_with_a_kernel_is_given_way_to_by_priority(store, priority, to_equ
     busy = under_way(store, size=1)
     store.queue.release(under_way(store, size=2, priority=priority))
     assert (store.queue.give_way(busy, ZEN, to_equals=to_equals, patience_seconds=0) is not None) == yields
+
+
+def test_background_work_on_a_key_that_has_a_kernel_waits_for_its_priority(store):
+    store.queue.finish(under_way(store, size=2))
+    busy = under_way(store, size=1)
+    imported = store.jobs.submit(request(2, priority=-100, starts=("a",)))
+    assert store.queue.give_way(busy, ZEN, to_equals=True, patience_seconds=0) is None
+    store.queue.release(busy)
+    assert [store.queue.claim(ZEN).job.id for _ in range(2)] == [busy.job.id, imported.id]
+
+
+def test_a_budget_that_is_raised_as_the_job_ends_is_not_lost(store):
+    lease = under_way(store, budget=5)
+    store.queue.report(lease, ending="budget")
+    assert store.jobs.submit(request(budget=3600)).id == lease.job.id
+    job = store.queue.finish(lease, used_budget_seconds=5)
+    assert (job.state, job.ending, job.finished_at) == ("queued", None, None)
+    assert store.queue.finish(store.queue.claim(ZEN), used_budget_seconds=3600).state == "succeeded"
+
+
+def test_tuning_in_ones_own_process_leaves_open_jobs_to_the_workers(store):
+    waiting = store.jobs.submit(request(2, key=replace(KEY, isa="cpu", threads=None)))
+    assert start(store, GRAVITON, key=replace(KEY, isa="cpu", threads=None)).job.key.threads == GRAVITON.threads
+    assert store.queue.claim(ZEN).job.id == waiting.id

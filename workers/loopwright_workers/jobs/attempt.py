@@ -76,7 +76,8 @@ class Attempt:
         self._canonical = parse_operator(canonical_source(self.task.source))
         self._winner: Winner | None = None
         self._numbers: dict[str, int] = {}
-        self._granted_seconds = self.lease.job.budget_seconds
+        self._granted_seconds = self.heeded_budget_seconds = self.lease.job.budget_seconds
+        """The job's whole budget, as its search last heard of it."""
         self._heartbeat = Heartbeat(self.store, self.lease)
         self._stored: Entry | None = None
         self._next_report = 0.0
@@ -101,6 +102,8 @@ class Attempt:
         granted_seconds = self._heartbeat.job().budget_seconds
         self.budget_seconds += granted_seconds - self._granted_seconds
         self._granted_seconds = granted_seconds
+        if status.phase != "confirming":
+            self.heeded_budget_seconds = granted_seconds
         if time.monotonic() >= self._next_report:
             with suppress(DatabaseUnavailableError):  # The next report makes up for it.
                 self._report_times()

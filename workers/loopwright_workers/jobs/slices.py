@@ -28,7 +28,8 @@ class Slice:
         """Call this at every pulse."""
         if status.phase == "starting":
             self.warm_up_seconds = elapsed_seconds
-        if status.phase == "confirming" or budget_seconds - elapsed_seconds < BRIEF_SECONDS:
+        outlasts_budget = status.phase == "starting" and bool(self.job.starts)
+        if status.phase == "confirming" or (budget_seconds - elapsed_seconds < BRIEF_SECONDS and not outlasts_budget):
             return False
         if not self.job.awaits_first_kernel:
             return elapsed_seconds >= BRIEF_SECONDS

@@ -1,6 +1,7 @@
 """What a worker does with a job that it has claimed: tune it until it ends, or has to make room."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -54,14 +55,14 @@ class Stint:
         worker: Worker,
         target: AnyTarget,
         should_stop: Callable[[], bool],
-        show_health: Callable[[], None],
+        show_life: Callable[[], None],
     ) -> None:
         self._store = store
         self._lease = lease
         self._worker = worker
         self._target = target
         self._should_stop = should_stop
-        self._show_health = show_health
+        self._show_life = show_life
         self._slice = Slice(lease.job)
         self._started = time.monotonic()
         self._next_look = 0.0
@@ -69,6 +70,7 @@ class Stint:
         self._successor: Lease | None = None
         self._error: str | None = None
         self._hand_back: str | None = None
+        self._used_budget_seconds = math.inf
         self._log = job_log(lease, worker)
 
     def run(self, rig: Rig, toolchain: Toolchain) -> None:
@@ -81,7 +83,8 @@ class Stint:
             hints = Hints(job.ranges, {} if inputs is None else load_samples(inputs))
             validate_hints(task.problem.operator, task.problem.largest.sizes, hints)
             self._attempt = Attempt(self._store, self._lease, task, job.remaining_seconds, self._watch, self._started)
-            self._attempt.run(rig, hints, toolchain)
+            if self._attempt.run(rig, hints, toolchain) == "budget":
+                self._used_budget_seconds = self._attempt.heeded_budget_seconds
         except (_GaveWayError, JobCancelledError):
             pass
         except (_HandBackError, LeaseLostError) as cause:
@@ -102,7 +105,7 @@ class Stint:
             return self._successor
         try:
             if self._hand_back is None:
-                job = self._store.queue.finish(self._lease, self._error)
+                job = self._store.queue.finish(self._lease, self._error, used_budget_seconds=self._used_budget_seconds)
             else:
                 job = self._store.queue.release(self._lease)
         except LeaseLostError as lost:
@@ -125,7 +128,7 @@ class Stint:
             # No rival may ever beat a revoked kernel, so the job starts again without it.
             if status.best is not None and (objection := self._attempt.objection(status.best.artifact)):
                 raise _HandBackError(objection)
-            self._show_health()
+            self._show_life()
             if may_give_way:
                 self._give_way(elapsed)
 

@@ -109,8 +109,8 @@ class _Shift:
             except UnknownSchemaError:
                 raise
             except (DatabaseError, OSError) as error:
+                self._outages.wait_after(error)  # First, since handing the job back waits for the outage's end.
                 self._abandon(error)
-                self._outages.wait_after(error)
 
     def _round(self) -> None:
         """Each job has processes of its own, which are warm by the time that it comes."""
@@ -120,7 +120,7 @@ class _Shift:
                 if self._should_stop():
                     return
                 self._lease = self._outages.insist(self._look_for_job)
-            stint = Stint(self._store, self._lease, self._worker, self._target, self._should_stop, self._show_health)
+            stint = Stint(self._store, self._lease, self._worker, self._target, self._should_stop, self._show_life)
             stint.run(rig, self._toolchain)
         # The processes are gone by now, so nothing waits with us if the database is away.
         self._lease = self._outages.insist(stint.settle)
@@ -130,9 +130,7 @@ class _Shift:
         now = time.monotonic()
         if now >= self._next_heartbeat:
             self._store.check()
-            self._store.workers.heartbeat(self._worker)
-            self._show_health()
-            self._next_heartbeat = now + _HEARTBEAT_SECONDS
+            self._show_life()
         if lease := self._store.queue.claim(self._worker.hardware, worker=self._worker.id):
             return lease
         self._outages.end()
@@ -159,7 +157,12 @@ class _Shift:
         except DatabaseError as failure:
             log.warning("the job stays until its lease runs out: %s", failure)
 
-    def _show_health(self) -> None:
+    def _show_life(self) -> None:
+        """During a job too: after a long outage, the worker may have been struck off the list."""
+        if time.monotonic() < self._next_heartbeat:
+            return
+        self._store.workers.heartbeat(self._worker)
+        self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
         if self._health_file:
             with suppress(OSError):  # The file stays old, which is the right answer.
                 Path(self._health_file).touch()

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -65,6 +66,7 @@ class Job:
         self._yardsticks: dict[str, Entry] = {}
         """The default and plain loops, by schedule."""
         self._default: str | None = None
+        self._unordered_starts = deque(plan.starts)
         self._patience = Patience()
         self._has_turn = False
         self._course, self._compile, self._grace_seconds = Course(), toolchain.compile, _GRACE_SECONDS
@@ -94,13 +96,22 @@ class Job:
         self._rig.runner.assign(task, plan.hints, plan.seed, lock_folder, self._pulse, self._course)
         self._rig.builders.assign(self._compile, task)
         self._default = self._toolchain.default_schedule(task.problem, task.target)
-        for schedule in (self._default, *plan.starts):
-            self._supply.order(schedule)
+        self._supply.order(self._default)
+        self._order_starts()
         if plan.incumbent is not None:
             admit = self._contest.enter if plan.is_borrowed else self._contest.defend
             admit(plan.incumbent)
         while not self._supply.is_empty:
             self._step()
+            self._order_starts()
+
+    def _order_starts(self) -> None:
+        """A few at a time, since each build takes a process."""
+        while self._unordered_starts and self._rig.builders.pending < _MOST_BUILDERS:
+            self._supply.order(self._unordered_starts.popleft())
+
+    def _owes_starts(self) -> bool:
+        return bool(self._unordered_starts) or any(map(self._supply.is_under_way, self._plan.starts))
 
     def _search(self) -> Ending:
         if not self._goes_on(_LEAST_SEARCH_SECONDS):
@@ -187,7 +198,8 @@ class Job:
             self._yardsticks[built.schedule] = entry
         if built.schedule == self._default:
             self._contest.take_as_unit(entry)
-        if built.schedule == PLAIN_LOOPS and built.schedule != self._default and not built.knobs:
+        is_wanted_now = built.knobs or built.schedule in (self._default, *self._plan.starts)
+        if built.schedule == PLAIN_LOOPS and not is_wanted_now:
             return None  # Their turn comes at the end.
         if not self._contest.has_tried(entry):
             self._contest.enter(entry)
@@ -213,6 +225,8 @@ class Job:
     def _pulse(self) -> None:
         self._cores.show_life()
         self._report()
+        if self._contest.winner and self._owes_starts():  # Each build and each trial has a limit of its own.
+            return
         limit = self._budget_seconds + self._grace_seconds
         if self._elapsed() > (limit if self._contest.winner else max(limit, FIRST_KERNEL_SECONDS)):
             raise _OutOfTimeError
