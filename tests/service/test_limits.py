@@ -2,6 +2,8 @@
 
 import gc
 import resource
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -125,3 +127,22 @@ def test_the_limits_stand_above_large_real_jobs(client):
 def test_a_million_fold_unroll_is_refused(schedule):
     with pytest.raises(lw.ScheduleError, match=r"limit|at most|1 to 256"):
         lw.build(operator("Y[i] = A[i] + 1"), schedule, {"N": 10**6})
+
+
+def test_a_collection_at_the_end_of_a_limit_leaves_none_behind():
+    """In a process of its own, since a limit that outlives its block has been freed."""
+    script = """
+import contextvars, gc
+import loopwright_service.reading
+from loopwright_compiler.language import effort
+
+contextvars.ContextVar("other").set(1)
+for threshold in range(1, 12):
+    gc.set_threshold(threshold, 1000, 1000)
+    kept = []
+    for _ in range(50):
+        with effort.limited(0):
+            kept.append([[] for _ in kept])
+        effort.check()
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -4,10 +4,10 @@ The other limits each bound one measure, but a proof of bounds can be exponentia
 routines that all reading and proving go through call `check`. Unlike a signal, that stops only where it is safe to.
 """
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Final
 
@@ -50,7 +50,13 @@ class _Allowance:
         )
 
 
-_ALLOWANCE: Final[ContextVar[_Allowance | None]] = ContextVar("allowance", default=None)
+class _Thread(threading.local):
+    """Not a `ContextVar`: in Python 3.11, a collector's callback that reads one during `reset` leaves it dangling."""
+
+    allowance: _Allowance | None = None
+
+
+_thread: Final = _Thread()
 
 
 @contextmanager
@@ -71,7 +77,7 @@ def glance(seconds: float) -> AbstractContextManager[None]:
 
 def check(ahead: float = 0.0) -> None:
     """`ahead` is the time that the next step takes, if it is better not begun than stopped."""
-    allowance = _ALLOWANCE.get()
+    allowance = _thread.allowance
     if allowance is not None and time.monotonic() + ahead >= allowance.safe_until:
         left = allowance.seconds + allowance.earned - allowance.spent()
         if left <= ahead:
@@ -80,21 +86,22 @@ def check(ahead: float = 0.0) -> None:
 
 
 def finish_stage() -> None:
-    allowance = _ALLOWANCE.get()
+    allowance = _thread.allowance
     if allowance is not None and (most := allowance.in_all - allowance.seconds):
         allowance.earned = min(allowance.earned + _STAGE_SECONDS, allowance.spent(), most)
 
 
 def excuse_collection(phase: str, _: object) -> None:
     """For `gc.callbacks`, in a process with so much in memory that one collection could use up a text's time."""
-    if allowance := _ALLOWANCE.get():
+    if allowance := _thread.allowance:
         allowance.started += time.thread_time() * (1 if phase == "stop" else -1)
 
 
 @contextmanager
 def _within(allowance: _Allowance) -> Iterator[None]:
-    token = _ALLOWANCE.set(_ALLOWANCE.get() or allowance)
+    outer = _thread.allowance
+    _thread.allowance = outer or allowance
     try:
         yield
     finally:
-        _ALLOWANCE.reset(token)
+        _thread.allowance = outer

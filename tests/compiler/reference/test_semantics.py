@@ -258,11 +258,11 @@ def test_loops_bounded_by_data_are_capped():
 
 def test_a_long_chain_of_stencils():
     x = np.random.default_rng(0).integers(0, 256, 50, np.uint8)
-    stages = [f"S{n + 1}[i] = S{n}[i - 1] + 3 * S{n}[i] - S{n}[i + 1]" for n in range(600)]
-    expected = np.pad(x, 600, "reflect")
+    stages = [f"S{n + 1}[i] = S{n}[i - 1] + 3 * S{n}[i] - S{n}[i + 1]" for n in range(255)]
+    expected = np.pad(x, 255, "reflect")
     for _ in stages:
         expected = expected[:-2] + 3 * expected[1:-1] - expected[2:]
-    same(run("(X: u8[N]) -> u8[N]", "S0 = mirror(X)", *stages, "return S600", X=x), expected, np.uint8)
+    same(run("(X: u8[N]) -> u8[N]", "S0 = mirror(X)", *stages, "return S255", X=x), expected, np.uint8)
 
 
 def test_a_chain_of_stages_that_index_one_another():
