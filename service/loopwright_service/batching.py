@@ -9,6 +9,8 @@ Question = TypeVar("Question")
 Answer = TypeVar("Answer")
 
 _MOST_QUESTIONS: Final = 64
+_CROWDED_PERIOD_SECONDS: Final = 0.008
+"""A trip costs more than a question. Back to back they would take a whole core, and leave none to catch up with."""
 
 
 @dataclass(slots=True)
@@ -18,7 +20,7 @@ class _Line(Generic[Question, Answer]):
 
 
 class Batcher(Generic[Question, Answer]):
-    """Nobody waits for a batch to fill, so a lone request loses nothing, and under load each one gets cheaper.
+    """A lone request loses nothing. While requests overlap, trips are spaced out, and each request gets cheaper.
 
     A batch starts after all its questions have come, so no answer is older than its question.
     """
@@ -40,6 +42,7 @@ class Batcher(Generic[Question, Answer]):
         try:
             while batch := waiting[:_MOST_QUESTIONS]:
                 del waiting[: len(batch)]
+                next_trip = loop.time() + _CROWDED_PERIOD_SECONDS
                 try:
                     # The loop's own threads, since slow requests may hold all of the server's.
                     answers = await loop.run_in_executor(None, self._answer_each, [question for question, _ in batch])
@@ -51,5 +54,7 @@ class Batcher(Generic[Question, Answer]):
                     for (_, future), answer in zip(batch, answers, strict=True):
                         if not future.cancelled():
                             future.set_result(answer)
+                if waiting or len(batch) > 1:
+                    await asyncio.sleep(next_trip - loop.time())
         finally:
             del self._lines[loop]

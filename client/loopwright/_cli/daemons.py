@@ -26,6 +26,9 @@ _SHUTDOWN_SECONDS: Final = 2
 # While one thread reads a slow source, the others wait this long for the interpreter after each system call.
 _SWITCH_SECONDS: Final = 0.0005
 
+# At Python's usual 700, the objects of requests under way reach the oldest generation, and bring on full collections.
+_ALLOCATIONS_BETWEEN_COLLECTIONS: Final = 10_000
+
 _log: Final = logging.getLogger("loopwright.service")
 
 
@@ -86,6 +89,7 @@ def serve(host: str, port: int, workers: int, target_names: Sequence[str]) -> No
         _log.info("listening on http://%s:%d, with the database %s", name, listener.getsockname()[1], store.name)
         server: uvicorn.Server = uvicorn.Server(settings)
         gc.freeze()  # A full collection would walk all that was imported, and stall every request meanwhile.
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         sys.setswitchinterval(_SWITCH_SECONDS)
         server.run([listener])
 
