@@ -1,6 +1,6 @@
 """Time a model server's start from a warm cache: the import, the load and the first call, in a new process each time.
 
-python benchmarks/startup.py [--runs 10] [--budget 3]
+python -m benchmarks.startup [--runs 10] [--budget 3]
 """
 
 import argparse
