@@ -17,6 +17,7 @@ from loopwright_compiler.codegen.values import Values
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import FAULT_FLAG, ONE, ZERO, Buffer, Const, Expr, Fold, Load, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.intrinsic import Intrinsic
 from loopwright_compiler.ir.folds import as_statement
 from loopwright_compiler.ir.stmt import Allocate, Block, For, If, Lanes, Let, Produce, Stmt, Store
 from loopwright_compiler.ir.walk import nodes
@@ -116,7 +117,15 @@ class Emitter:
                 self._allocate(statement)
             case Produce(_, body):
                 self._call_apart(body) if self.splits_stages else self.emit(body)
-            case stmt.Launch() | stmt.Barrier() | stmt.AllReduce() | stmt.Copy() | stmt.Commit() | stmt.Wait():
+            case (
+                stmt.Launch()
+                | stmt.Barrier()
+                | stmt.AllReduce()
+                | stmt.Copy()
+                | stmt.Commit()
+                | stmt.Wait()
+                | Intrinsic()
+            ):
                 raise CompilerBug(f"a {type(statement).__name__} reached the code generator for CPUs")
             case _:
                 assert_never(statement)

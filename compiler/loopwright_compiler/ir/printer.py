@@ -5,6 +5,7 @@ from typing import Final, assert_never
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Fold, Load, Op, Sum, Var
+from loopwright_compiler.ir.intrinsic import Intrinsic
 from loopwright_compiler.ir.stmt import (
     Allocate,
     AllReduce,
@@ -183,5 +184,7 @@ class _Printer:
                 yield f"{indent}commit"
             case Wait(pending):
                 yield f"{indent}wait({pending})"
+            case Intrinsic():
+                yield indent + statement.describe(self.text)
             case _:
                 assert_never(statement)

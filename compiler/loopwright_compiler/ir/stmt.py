@@ -9,6 +9,7 @@ from operator import is_
 from typing import Final, Literal, TypeAlias, assert_never
 
 from loopwright_compiler.ir.expr import TRUE, Buffer, Const, Expr, Reducer, Var
+from loopwright_compiler.ir.intrinsic import Intrinsic
 
 LoopKind: TypeAlias = Literal["serial", "parallel", "unrolled"]
 
@@ -177,7 +178,7 @@ class Wait:
     pending: int
 
 
-Leaf: TypeAlias = Store | Prefetch | Barrier | AllReduce | Copy | Commit | Wait
+Leaf: TypeAlias = Store | Prefetch | Barrier | AllReduce | Copy | Commit | Wait | Intrinsic
 Stmt: TypeAlias = Leaf | Block | If | For | Lanes | Let | Allocate | Produce | Launch
 
 BLOCK_INDICES: Final = tuple([Var((1 << 15) + n, f"blockIdx.{axis}") for n, axis in enumerate("xyz")])
@@ -203,7 +204,7 @@ def when(condition: Expr, then: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
 
 def children(statement: Stmt) -> tuple[Stmt, ...]:
     match statement:
-        case Store() | Prefetch() | Barrier() | AllReduce() | Copy() | Commit() | Wait():
+        case Store() | Prefetch() | Barrier() | AllReduce() | Copy() | Commit() | Wait() | Intrinsic():
             return ()
         case Block(statements):
             return statements
@@ -215,7 +216,7 @@ def children(statement: Stmt) -> tuple[Stmt, ...]:
 def map_children(statement: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
     """Gives the statement itself if nothing changes, which spares a copy and a second verification."""
     match statement:
-        case Store() | Prefetch() | Barrier() | AllReduce() | Copy() | Commit() | Wait():
+        case Store() | Prefetch() | Barrier() | AllReduce() | Copy() | Commit() | Wait() | Intrinsic():
             return statement
         case Block(statements):
             return _unless_same(block([change(part) for part in statements]), statement)
@@ -261,6 +262,8 @@ def expressions(statement: Stmt) -> tuple[Expr, ...]:
             return indices
         case Copy(target, source, condition):
             return (*target.indices, *source.indices, condition)
+        case Intrinsic():
+            return statement.expressions
         case Block() | Produce() | Barrier() | Commit() | Wait():
             return ()
         case _:
@@ -287,6 +290,8 @@ def map_expressions(statement: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
         case Copy(target, source, condition):
             target, source = [replace(part, indices=tuple(map(change, part.indices))) for part in (target, source)]
             return Copy(target, source, change(condition))
+        case Intrinsic():
+            return statement.mapped(change)
         case Allocate() | Launch() | Block() | Produce() | Barrier() | Commit() | Wait():
             return statement
         case _:
@@ -322,6 +327,8 @@ def buffers_written(statement: Stmt) -> tuple[Buffer, ...]:
             return (target.buffer,)
         case AllReduce(buffers):
             return buffers
+        case Intrinsic():
+            return statement.written
     return ()
 
 
@@ -334,6 +341,8 @@ def free_variables(root: Stmt) -> frozenset[Var]:
             bound.add(statement.variable)
         elif isinstance(statement, Launch):
             bound.update(BLOCK_INDICES, THREAD_INDICES)
+        elif isinstance(statement, Intrinsic):
+            bound.update(statement.own_variables)
     return frozenset(used - bound)
 
 

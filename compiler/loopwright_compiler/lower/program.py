@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from loopwright_compiler.ir.expr import Expr, Var
+from loopwright_compiler.ir.matrix import Instruction
 from loopwright_compiler.ir.stmt import Stmt
 from loopwright_compiler.pipeline.stage import Pipeline, Requirement, Tensor
 from loopwright_runtime.cuda.target import ARCHITECTURES, Architecture
@@ -16,8 +17,9 @@ class Machine:
     vector_bytes: int
     has_gpu: bool = False
     shared_bytes: int = max([architecture.shared_bytes_per_block for architecture in ARCHITECTURES.values()])
-    has_asynchronous_copies: bool = True
     has_cpu: bool = True
+    capability: int = 90
+    """The GPU's. The simulator takes the one that has every instruction."""
 
     @staticmethod
     def of_gpu(architecture: Architecture) -> "Machine":
@@ -26,9 +28,20 @@ class Machine:
             vector_bytes=16,
             has_gpu=True,
             shared_bytes=architecture.shared_bytes_per_block,
-            has_asynchronous_copies=architecture.capability >= 80,
             has_cpu=False,
+            capability=architecture.capability,
         )
+
+    @property
+    def has_asynchronous_copies(self) -> bool:
+        return self.capability >= 80
+
+    @property
+    def has_bulk_copies(self) -> bool:
+        return self.capability >= 90
+
+    def has_instruction(self, instruction: Instruction) -> bool:
+        return self.has_gpu and (self.capability == 90 if instruction.is_asynchronous else self.capability >= 80)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

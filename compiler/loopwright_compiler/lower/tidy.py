@@ -6,6 +6,7 @@ from dataclasses import replace
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import ZERO, Const, Expr, Op, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.intrinsic import Intrinsic
 from loopwright_compiler.ir.simplify import pinned, simplify
 from loopwright_compiler.ir.stmt import (
     BLOCK_INDICES,
@@ -27,7 +28,7 @@ from loopwright_compiler.ir.walk import rewriter, substituter
 
 
 def facts_inside(statement: Stmt, facts: Facts) -> Facts:
-    """What holds in the body of any statement but an `If`."""
+    """What holds in an intrinsic, or in the body of any statement but an `If`."""
     match statement:
         case For(variable, start, stop):
             return facts.inside(variable, start, stop)
@@ -38,6 +39,9 @@ def facts_inside(statement: Stmt, facts: Facts) -> Facts:
         case Launch(grid, threads):
             for index, extent in zip((*BLOCK_INDICES, *THREAD_INDICES), (*grid, *threads), strict=True):
                 facts = facts.inside(index, ZERO, extent)
+        case Intrinsic():
+            for variable, steps in statement.own_variables.items():
+                facts = facts.inside(variable, ZERO, Const(steps))
     return facts
 
 
@@ -76,6 +80,8 @@ class _Tidying:
         return _Tidying({**self._values, variable: value}, unrolls=self._unrolls)
 
     def visit(self, statement: Stmt, facts: Facts) -> Stmt:
+        if isinstance(statement, Intrinsic):
+            facts = facts_inside(statement, facts)
         statement = map_expressions(statement, lambda expr: simplify(self._substitute(expr), facts))
         match statement:
             case If(Const(value), then, otherwise):

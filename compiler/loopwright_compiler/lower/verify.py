@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from loopwright_compiler.ir.expr import Buffer, Var
+from loopwright_compiler.ir.intrinsic import Intrinsic
 from loopwright_compiler.ir.stmt import (
     BLOCK_INDICES,
     THREAD_INDICES,
@@ -28,6 +29,8 @@ def violations(root: Stmt, sizes: frozenset[Var], scalars: frozenset[Var], tenso
     while pending:
         statement, variables, buffers, in_lanes = pending.pop()
         known = sizes if isinstance(statement, Allocate | Launch) else variables
+        if isinstance(statement, Intrinsic):
+            known = known.union(statement.own_variables)
         for expr in expressions(statement):
             yield from (f"{variable.label} is used outside its loop" for variable in expr.variables - known)
         yield from (f"{buffer.name} is read outside its storage" for buffer in buffers_read(statement) - buffers)
