@@ -145,6 +145,8 @@ class _Closures:
             inner = Frame(frame.memories, frame.size, frame)
             inner[_SLOT] = np.arange(frame.size) if frame.size > 1 else 0
             frame.memories.update({buffer: Memory.fresh(buffer, (frame.size,)) for buffer in buffers})
+            for buffer in buffers if frame.trail else ():
+                frame.memories[buffer].marks = np.zeros(frame.size, np.uint64)
             run(inner)
             states = [(frame.memories.pop(buffer).data, buffer.dtype) for buffer in buffers]
             values = [state if frame.size > 1 else scalar(state[0], dtype) for state, dtype in states]

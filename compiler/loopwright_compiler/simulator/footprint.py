@@ -1,11 +1,35 @@
 """What can be told of a statement's use of memory without running it."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Buffer, Expr, Load, Var
+from loopwright_compiler.ir.matrix import LoadMatrices, Product
 from loopwright_compiler.ir.stmt import Allocate, Lanes, Stmt, Store, buffers_written, children, expressions, statements
 from loopwright_compiler.ir.walk import nodes
+
+
+class MatrixBuffers(NamedTuple):
+    """`carriers` only take operands to products, and those that are `asynchronous` are used by `wgmma`."""
+
+    carriers: frozenset[Buffer] = frozenset()
+    asynchronous: frozenset[Buffer] = frozenset()
+
+
+def matrix_buffers(root: Stmt) -> MatrixBuffers:
+    fed: set[Buffer] = set()
+    meant: set[Buffer] = set()
+    asynchronous: set[Buffer] = set()
+    for statement in statements(root):
+        if isinstance(statement, LoadMatrices):
+            fed.update(statement.written)
+        elif isinstance(statement, Product) and statement.feeds:
+            used = [load.buffer for load in statement.feeds.expressions if isinstance(load, Load)]
+            fed.update(used)
+            meant.update(statement.total.buffers, statement.left.buffers, statement.right.buffers)
+            asynchronous.update(used if statement.instruction.is_asynchronous else ())
+    return MatrixBuffers(frozenset(fed - meant), frozenset(asynchronous))
 
 
 def written_buffers(root: Stmt) -> list[Buffer]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Final, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy import ndarray
@@ -26,13 +26,20 @@ class Memories(dict[Buffer, "Memory"]):
         raise SimulationError(f"{buffer.name} is used where it has no storage")
 
 
+class Trail(NamedTuple):
+    """Reads that the hardware would not make are unseen: they only leave their marks, by the lane in STORING."""
+
+    marks: Array
+    is_seen: bool
+
+
 class Frame(dict[Hashable, Value]):
     """Maps variables to their values in `size` lanes, all of them active. A lane is a GPU thread or a vector lane.
 
     Control flow makes a new frame of the `chosen` lanes of its parent, which fetches each variable at its first use.
     """
 
-    __slots__ = ("chosen", "is_branch", "known", "memories", "parent", "size", "spare", "strays", "tainted")
+    __slots__ = ("chosen", "is_branch", "known", "memories", "parent", "size", "spare", "strays", "tainted", "trail")
 
     def __init__(self, memories: Memories, size: int = 1, parent: Frame | None = None) -> None:
         self.memories, self.size, self.parent = memories, size, parent
@@ -46,6 +53,7 @@ class Frame(dict[Hashable, Value]):
         self.strays: tuple[Stray, ...] = () if parent is None else parent.strays
         self.tainted: Array | None = None if parent is None else parent.tainted
         """In a speculative store, the lanes that have read what holds no value, by their number in STORING."""
+        self.trail: Trail | None = None if parent is None else parent.trail
 
     def __missing__(self, variable: Hashable) -> Value:
         if self.parent is None:
@@ -61,6 +69,12 @@ class Frame(dict[Hashable, Value]):
         frame = Frame(self.memories, len(chosen), self)
         frame.chosen = chosen
         return frame
+
+    def speculating(self) -> tuple[Frame, Array]:
+        """The same lanes, free to read what holds no value, and the record of which have done so."""
+        frame, tainted = Frame(self.memories, self.size, self), np.zeros(self.size, bool)
+        frame[STORING], frame.tainted = np.arange(self.size), tainted
+        return frame, tainted
 
     def recall(self, node: Expr) -> Value | None:
         """What the rest of the statement has found the node to be."""
@@ -88,4 +102,5 @@ class Stray:
 
 
 Evaluate: TypeAlias = Callable[[Frame], Value]
+Evaluator: TypeAlias = Callable[[Sequence[Expr]], Callable[[Frame], list[Value]]]
 Execute: TypeAlias = Callable[[Frame], None]

@@ -14,10 +14,12 @@ from loopwright_compiler.lower.limits import MOST_LOCAL_BYTES, MOST_THREADS_ALON
 from loopwright_compiler.simulator.copies import Copies
 from loopwright_compiler.simulator.errors import SimulationError
 from loopwright_compiler.simulator.frame import Frame, Value
+from loopwright_compiler.simulator.hazards import Products
 from loopwright_compiler.simulator.memory import Memory
 from loopwright_compiler.simulator.races import ERA, Watch
 from loopwright_runtime.cuda.target import MOST_THREADS_PER_BLOCK
 
+WARP: Final = 32
 MOST_BLOCKS_ALONG_X: Final = 2**31 - 1
 MOST_SHARED_BYTES: Final = 227 << 10
 
@@ -60,7 +62,7 @@ class Batch:
         self.lanes = len(numbers) * self._threads
         self._stamps, self.next_era = np.zeros(self.lanes, np.int64), era
         self._shared: dict[Buffer, Memory] = {}
-        self.copies = Copies(self.lanes, THREAD)
+        self.copies, self.products = Copies(self.lanes, THREAD), Products(self.lanes, THREAD)
 
     def frame(self, host: Frame) -> Frame:
         frame = Frame(host.memories, self.lanes, host)
@@ -81,6 +83,24 @@ class Batch:
                     f"only {arrived[block]} of the {self._threads} threads of block"
                     f" {_coordinates(self._numbers[block], self._grid)} reach {meeting}"
                 )
+
+    def count_teams(self, frame: Frame, members: int, meeting: str) -> int:
+        """The hardware makes a team of each run of so many threads, and all or none of them must be here."""
+        threads = frame[THREAD]
+        if frame.size % members == 0:
+            teams = threads.reshape(-1, members)
+            firsts = teams[:, :1] % self._threads
+            is_placed = (firsts % members == 0) & (firsts + members <= self._threads)
+            if np.all(is_placed & (teams - teams[:, :1] == np.arange(members))):
+                return len(teams)
+        raise SimulationError(f"only part of a team of {members} threads reaches {meeting}")
+
+    def guard(self, memory: Memory) -> None:
+        """Asynchronous products will use it."""
+        if memory.owner == BLOCK:
+            self.products.guard_shared(memory, watch_threads(memory, self._block))
+        else:
+            self.products.guard_registers(memory)
 
     def synchronize(self, frame: Frame) -> None:
         self.require_whole_blocks(frame, "a barrier")

@@ -1,7 +1,7 @@
 """Finds races by remembering who last wrote and read each element."""
 
 from collections.abc import Callable
-from typing import Final
+from typing import Final, Protocol
 
 import numpy as np
 from numpy import ndarray
@@ -18,6 +18,19 @@ _SEVERAL: Final = ERA - 1
 class Race(Exception):
     def __init__(self, position: int, cause: str) -> None:
         self.position, self.cause = position, cause
+
+
+class Guard(Protocol):
+    """Is told of each access to a buffer, and raises `Race` at one that it forbids."""
+
+    def read(self, frame: Frame, position: Value) -> None: ...
+
+    def write(self, frame: Frame, position: Value) -> None: ...
+
+
+def forbid(is_wrong: Value, position: Value, cause: str) -> None:
+    if np.count_nonzero(is_wrong):
+        raise Race(np.ravel(position)[np.argmax(is_wrong)], cause)
 
 
 def _clash(earlier: Value, stamp: Value) -> Value:
@@ -52,6 +65,11 @@ class Watch:
         if type(stamp) is ndarray:
             # Of the lanes that write one element at once, only one leaves its stamp.
             self._forbid(self._writers, "written", position, stamp, "written")
+
+    def note_write(self, frame: Frame, position: Value) -> None:
+        """One that cannot race with what came before."""
+        position, stamp = self._access(frame, position)
+        self._writers[position] = stamp
 
     def _access(self, frame: Frame, position: Value) -> tuple[Value, Value]:
         stamp = self._stamp(frame)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import assert_never
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy import ndarray
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Buffer, Expr, Load
+from loopwright_compiler.ir.intrinsic import Intrinsic
 from loopwright_compiler.ir.stmt import (
     Allocate,
     AllReduce,
@@ -29,25 +30,35 @@ from loopwright_compiler.ir.stmt import (
     Wait,
     statements,
 )
-from loopwright_compiler.simulator import gpu
+from loopwright_compiler.simulator import gpu, intrinsics
 from loopwright_compiler.simulator.errors import SimulationError
 from loopwright_compiler.simulator.expressions import evaluator
-from loopwright_compiler.simulator.footprint import allocation_chains, contested_buffers, written_buffers
-from loopwright_compiler.simulator.frame import STORING, Execute, Frame, Stray, Value
+from loopwright_compiler.simulator.footprint import (
+    MatrixBuffers,
+    allocation_chains,
+    contested_buffers,
+    matrix_buffers,
+    written_buffers,
+)
+from loopwright_compiler.simulator.frame import Execute, Frame, Stray, Value
 from loopwright_compiler.simulator.gpu import BATCH, BLOCK, THREAD, Batch
 from loopwright_compiler.simulator.memory import Memory, watching
+from loopwright_compiler.simulator.provenance import carrying
 from loopwright_compiler.simulator.races import ERA, Watch
 
 
 @dataclass(frozen=True, slots=True)
 class Interpreter:
     in_launch: bool = False
+    matrices: MatrixBuffers = field(default_factory=MatrixBuffers)
 
     def evaluator(self, roots: Sequence[Expr]) -> Callable[[Frame], list[Value]]:
         return evaluator(roots, self.executor)
 
     def executor(self, statement: Stmt) -> Execute:
         match statement:
+            case Store(writes) if any(write.buffer in self.matrices.carriers for write in writes):
+                return carrying(statement, self._store(statement), self.evaluator)
             case Store():
                 return self._store(statement)
             case Prefetch():
@@ -78,6 +89,8 @@ class Interpreter:
                 return lambda frame: frame[BATCH].copies.commit(frame)
             case Wait(pending):
                 return lambda frame: frame[BATCH].copies.wait(frame, pending)
+            case Intrinsic():
+                return intrinsics.executor(statement, self.evaluator)
             case _:
                 assert_never(statement)
 
@@ -101,8 +114,7 @@ class Interpreter:
         places = [(write.buffer, self.evaluator(write.indices)) for write in store.writes]
 
         def speculate(frame: Frame) -> None:
-            inner = Frame(frame.memories, frame.size, frame)
-            inner[STORING], inner.tainted = np.arange(frame.size), (tainted := np.zeros(frame.size, bool))
+            inner, tainted = frame.speculating()
             run(inner)
             if tainted.any():
                 spoilt = frame.pick(tainted.nonzero()[0])
@@ -263,6 +275,7 @@ class Interpreter:
     def _allocate(self, allocate: Allocate) -> Execute:
         buffer, scope = allocate.buffer, allocate.scope
         evaluate, body = self.evaluator(allocate.shape), self.executor(allocate.body)
+        is_carrier, is_guarded = buffer in self.matrices.carriers, buffer in self.matrices.asynchronous
 
         def run(frame: Frame) -> None:
             shape = tuple(evaluate(frame))
@@ -275,8 +288,14 @@ class Interpreter:
             else:
                 memory = Memory.fresh(buffer, shape, frame[BATCH].lanes, THREAD)
             memory.in_registers = scope == "register"
+            if is_carrier and scope != "shared":
+                memory.marks = np.zeros(len(memory.data), np.uint64)
+            if is_guarded:
+                frame[BATCH].guard(memory)
             frame.memories[buffer] = memory
             body(frame)
+            if is_guarded:
+                frame[BATCH].products.release(memory)
             frame.memories.pop(buffer).require_landed(frame)
 
         return run
@@ -295,7 +314,7 @@ class Interpreter:
 
     def _launch(self, launch: Launch) -> Execute:
         shapes, written = self.evaluator([*launch.grid, *launch.block]), written_buffers(launch.body)
-        body = replace(self, in_launch=True).executor(launch.body)
+        body = replace(self, in_launch=True, matrices=matrix_buffers(launch.body)).executor(launch.body)
         allocations = [statement for statement in statements(launch.body) if isinstance(statement, Allocate)]
         extents = {allocate.shape: self.evaluator(allocate.shape) for allocate in allocations}
         chains = allocation_chains(launch.body, lambda allocate: allocate.scope != "shared")
@@ -323,10 +342,17 @@ class Interpreter:
 
         def run(frame: Frame) -> None:
             batch: Batch = frame[BATCH]
-            batch.require_whole_blocks(frame, f"the reduction of {statement.buffers[0].name} across threads")
+            meeting = f"the reduction of {statement.buffers[0].name} across threads"
+            if statement.width:
+                batch.count_teams(frame, gpu.WARP, meeting)
+                teams = np.arange(frame.size).reshape(-1, statement.width)
+            else:
+                batch.require_whole_blocks(frame, meeting)
+                teams = batch.teams(frame, statement.axes)
             memories, indices = [frame.memories[buffer] for buffer in statement.buffers], place(frame)
-            states = [frame.spread(memory.load(frame, indices)) for memory in memories]
-            teams = batch.teams(frame, statement.axes)
+            # The rows of a partial tile that lie past the edge hold no value.
+            reader, tainted = frame.speculating() if statement.width else (frame, None)
+            states = [frame.spread(memory.load(reader, indices)) for memory in memories]
             width = teams.shape[1]
             while width > 1:
                 moved, width = width // 2, (width + 1) // 2
@@ -339,6 +365,10 @@ class Interpreter:
             for memory, state in zip(memories, states, strict=True):
                 state[teams] = state[teams[:, :1]]
                 memory.store(frame, indices, state)
+            if tainted is not None and tainted.any():
+                spoilt = frame.pick(teams[tainted[teams].any(axis=1)].ravel())
+                for memory in memories:
+                    memory.spoil(spoilt, place(spoilt))
 
         return run
 
