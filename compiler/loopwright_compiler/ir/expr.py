@@ -25,13 +25,15 @@ Terms: TypeAlias = "tuple[tuple[Expr, int], ...]"
 class Buffer:
     """A tensor. Its shape and its place in memory are settled by lowering.
 
-    A widened copy `holds` only values of a narrower type.
+    A widened copy `holds` only values of a narrower type. A cached operand is 0 wherever an index has reached its entry
+    in `zero_from`, and its regions may run on past those.
     """
 
     id: int
     name: str
     dtype: DType
     holds: DType | None = None
+    zero_from: tuple[Expr, ...] | None = None
 
 
 FAULT_FLAG: Final = Buffer(-1, "fault", I32)
