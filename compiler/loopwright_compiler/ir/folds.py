@@ -4,6 +4,7 @@ from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import ZERO, Buffer, Expr, Load, Reducer, Reduction, Var
 from loopwright_compiler.ir.stmt import For, Stmt, Store, Write, block, when
 from loopwright_compiler.ir.walk import nodes, substituter
+from loopwright_runtime.dtypes import DType
 
 
 def combined(
@@ -20,6 +21,15 @@ def combined(
         expr for expr in (*left, *right) if expr.buffers and not (isinstance(expr, Load) and len(expr.buffers) == 1)
     ]
     return (build.apply("after", first, *eager) if eager and not _is_strict(reducer, formulas) else first, *rest)
+
+
+def product_factors(reduction: Reduction | None, dtype: DType) -> tuple[Expr, ...] | None:
+    """The two factors of each term, if the reduction is a sum of products in this type."""
+    if reduction is None or len(reduction.terms) != 1 or reduction.terms[0].dtype is not dtype:
+        return None
+    reducer, (term,) = reduction.reducer, reduction.terms
+    is_sum = reducer.combine[0] in (reducer.left[0] + reducer.right[0], reducer.right[0] + reducer.left[0])
+    return term.children if is_sum and build.is_op(term, "mul") else None
 
 
 def _is_strict(reducer: Reducer, formulas: tuple[Expr, ...]) -> bool:

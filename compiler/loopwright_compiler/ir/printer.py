@@ -174,9 +174,9 @@ class _Printer:
                 yield from self.lines(body, depth + 1)
             case Barrier():
                 yield f"{indent}barrier"
-            case AllReduce(buffers, indices, _, axes):
+            case AllReduce(buffers, indices, _, axes, width):
                 elements = self._list(tuple([Load(buffer, indices) for buffer in buffers]))
-                yield f"{indent}reduce {elements} across {self._list(axes)}"
+                yield f"{indent}reduce {elements} across {self._list(axes)}{f' in runs of {width}' if width else ''}"
             case Copy(target, source, condition):
                 zeros = "" if condition is TRUE else f" if {self.text(condition, _OR)} else 0"
                 yield f"{indent}async {self._region(target)} = {self._region(source)}{zeros}"

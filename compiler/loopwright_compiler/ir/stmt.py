@@ -131,13 +131,15 @@ class Barrier:
 class AllReduce:
     """Combines an element of the accumulators across threads that differ only in `axes`, and gives all the result.
 
-    Every thread of the block must arrive.
+    Every thread of the block must arrive. With a `width`, the one axis is `threadIdx.x`, each run of so many neighbours
+    combines by itself, and only the whole warp must arrive.
     """
 
     buffers: tuple[Buffer, ...]
     indices: tuple[Expr, ...]
     reducer: Reducer
     axes: tuple[Var, ...]
+    width: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from loopwright_compiler.ir.walk import substituter
 from loopwright_compiler.lower.loops import Guard, StageLoops
 from loopwright_compiler.lower.nest import Frontier, Nest
 from loopwright_compiler.lower.place import Place
+from loopwright_compiler.lower.teams import LANES_IN_A_ROW, MEMBER
 from loopwright_compiler.pipeline.stage import Numbering
 
 
@@ -38,6 +39,8 @@ class Computation:
     def start(self, place: Place) -> Frontier:
         bound = [index for loop in self.loops.loops if loop.mark for index in loop.mark.thread_indices]
         first_only = [index <= 0 for index in self.writers if index not in bound]
+        if self.writers and [*self.loops.plan.roles] == ["rows"]:
+            first_only.append(MEMBER % LANES_IN_A_ROW <= 0)
         guards = [Guard(condition) for condition in (*place.idle, *first_only)]
         return self.nest.start(place, [*guards, *[guard for guard in self.loops.guards if not guard.counts_term]])
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Final, Literal, TypeAlias
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bounds import Iterations
-from loopwright_compiler.ir.expr import ONE, Expr, Load, Op, Var
+from loopwright_compiler.ir.expr import ONE, ZERO, Const, Expr, Load, Op, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import nodes, substituter
 from loopwright_compiler.language.tree import INDEX
+from loopwright_compiler.lower.operands import by_fused_loops
 from loopwright_compiler.lower.place import Place
+from loopwright_compiler.lower.teams import digits_of
 from loopwright_compiler.pipeline.stage import Numbering, Stage
 from loopwright_compiler.schedule.numerics import require_fixed_order
 from loopwright_compiler.schedule.order import keeps_order, require_safe_order
@@ -42,14 +44,20 @@ class Loop:
     site: Var | None
     mark: Mark | None
     width: int = 1
+    lane: Expr | None = None
+    """The one step that a thread takes, in a tile that is dealt out to its team."""
 
 
 @dataclass(frozen=True, slots=True)
 class Guard:
-    """One that `counts_term` picks terms of the reduction; any other picks points of the stage."""
+    """One that `counts_term` picks terms of the reduction; any other picks points of the stage.
+
+    If it holds one of the schedule's variables below its extent, that is `variable`.
+    """
 
     condition: Expr
     counts_term: bool = False
+    variable: Var | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,14 +90,18 @@ class StageLoops:
         *,
         vector_bytes: int,
         block_threads: int | None,
+        team: int | None,
     ) -> None:
-        self.plan, self._numbering = plan, numbering
+        self.plan, self._numbering, self._team = plan, numbering, team
         stage, facts = plan.stage, place.facts
         self._axes = dict(zip(stage.axes, region, strict=True))
         self._reductions = dict(zip(stage.reduction_variables, stage.expressions, strict=False))
         self._relations: list[Relation] = list(plan.relations)
         self._facts = facts
+        self._values: dict[Var, Expr] = {}
+        self._digits: set[Var] = set()
         self._unfolding = self._unfold()
+        self.plan, self.fused = by_fused_loops(plan, region, facts)
         require_safe_order(plan, self._unfolding, plan.loops, plan.reordered_at)
         leaves = self._leaves(vector_bytes, block_threads)
         if len(self._relations) > len(plan.relations):
@@ -98,7 +110,6 @@ class StageLoops:
         self.in_order = keeps_order(stage.reduction_variables, self._relations, reducing)
         """Whether each accumulator meets its terms in the order of the text."""
         require_fixed_order(plan, keeps_order=self.in_order)
-        self._values: dict[Var, Expr] = {}
         self._named: dict[Var, Var] = {}
         self.bindings: list[Binding] = []
         self._leaf_order = [leaf.variable for leaf in leaves]
@@ -106,12 +117,13 @@ class StageLoops:
         roots = {axis: span.first + self._values[axis] for axis, span in self._axes.items()}
         self.point = tuple(roots.values())
         """The stage's indices."""
-        self.lowered = substituter(roots | {root: self._values[root] for root in self._reductions})
+        self.lowered = substituter(roots | {root: self._values[root] for root in (*self._reductions, *self.fused)})
         """Turns an expression of the stage's own variables into one of these loops."""
         self.loops = [self._loop(leaf, level, facts) for level, leaf in enumerate(leaves)]
         self.guards = [
-            Guard(part, not self._unfolding.made_from[variable].isdisjoint(self._reductions))
+            Guard(part, not self._unfolding.made_from[variable].isdisjoint(self._reductions), variable)
             for variable in self._unfolding.guarded
+            if variable not in self._digits
             for part in build.conjuncts(self._values[variable] < self.lowered(self._unfolding.extents[variable]))
         ]
 
@@ -134,6 +146,10 @@ class StageLoops:
         for loop in plan.loops:
             mark, reduces, extent = plan.marks.get(loop), loop in plan.reducing, self._unfolding.extents[loop]
             leaf, kind = loop, _kind(mark)
+            if mark and mark.role:
+                # An instruction's rows and columns are accumulators, so they come inside its terms.
+                (lanes if mark.instruction and not reduces else leaves).extend(self._dealt(loop, mark))
+                continue
             if mark and mark.step == "tensorize":
                 self._check_instruction(loop, mark)
             if mark and (mark.step == "vectorize" or mark.lanes):
@@ -153,6 +169,23 @@ class StageLoops:
                 leaves.append(Loop(turn, extent, turns, False, None, None))
             leaves.append(Loop(leaf, extent, kind, reduces, loop, mark))
         return leaves + lanes
+
+    def _dealt(self, loop: Var, mark: Mark) -> list[Loop]:
+        """A loop of a team's tile, as its digits: first those that the thread's lane gives, then its own."""
+        assert self._team is not None
+        reduces, places = loop in self.plan.reducing, digits_of(loop, mark, self._longest(loop), self._team)
+        if not places:
+            return [Loop(loop, ONE, "unrolled", reduces, None, mark)]
+        leaves: list[Loop] = []
+        rest = loop
+        for place in places:
+            label = f"{loop.label}.{place.label}"
+            rest, digit = self._split(rest, place.radix, label, mark)
+            self._digits.update((rest, digit))
+            kind: Kind = "unrolled" if place.lane is None else "bound"
+            leaves.append(Loop(digit, Const(place.radix), kind, reduces, None, mark, lane=place.lane))
+        self._values[rest] = ZERO
+        return sorted(leaves[::-1], key=lambda leaf: leaf.lane is None)
 
     def _check_instruction(self, loop: Var, mark: Mark) -> None:
         """Later steps may have moved its loops, and only now is the length known."""
@@ -177,7 +210,7 @@ class StageLoops:
         levels = {leaf.variable: level for level, leaf in enumerate(leaves)}
         parts: dict[int, list[Var]] = {}
         for relation in reversed(self._relations):
-            level = max(levels[product] for product in relation.products)
+            level = max(levels.get(product, 0) for product in relation.products)
             levels.update(dict.fromkeys(relation.sources, level))
             if not isinstance(relation, Fuse) or substitutes_fused or leaves[level].kind not in ("serial", "parallel"):
                 continue
@@ -202,6 +235,8 @@ class StageLoops:
 
     def _loop(self, leaf: Loop, level: int, facts: Facts) -> Loop:
         variable, extent = self._named[leaf.variable], self._unfolding.extents[leaf.variable]
+        if leaf.mark and leaf.mark.role:
+            return replace(leaf, variable=variable)
         stop: Expr | None = self.lowered(extent)
         assert stop is not None
         if any(variable.id <= other.id < self._numbering.next_id for other in stop.variables):
@@ -219,12 +254,30 @@ class StageLoops:
             )
         return Loop(variable, stop, leaf.kind, leaf.reduces, leaf.site, leaf.mark, leaf.width)
 
+    def value(self, variable: Var) -> Expr:
+        """One of the schedule's variables, in terms of these loops."""
+        return self._values[variable]
+
+    def roots(self, variable: Var) -> frozenset[Var]:
+        return self._unfolding.made_from[variable]
+
+    def of_whole_tiles(self, guards: Sequence[Guard]) -> list[Guard]:
+        """The guards without those that only repeat, for the parts of a split, what holds for the whole."""
+        splits = [relation for relation in self._relations if isinstance(relation, Split)]
+        implied = {split.outer for split in splits}
+        factors = {split.inner: split.factor for split in splits if not split.nparts}
+        return [
+            replace(guard, condition=self._values[variable] < factors[variable]) if variable in factors else guard
+            for guard in guards
+            if (variable := guard.variable) not in implied
+        ]
+
     def ranges(self, level: int, facts: Facts) -> Mapping[Var, Interval]:
         """What the stage's own variables cover in one step of the loop at this level."""
         inner = self._leaf_order[level + 1 :]
         limit = self._named[inner[0]].id if inner else self._numbering.next_id
         fixed = {variable: named for variable, named in self._named.items() if named.id < limit}
-        return self._unfolding.ranges(fixed, facts)
+        return self._unfolding.ranges(fixed, facts, self.fused)
 
     def longest(self, loop: Loop, facts: Facts) -> int:
         """The constant bound of an unrolled loop."""

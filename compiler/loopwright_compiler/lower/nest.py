@@ -139,7 +139,8 @@ class Nest:
             relaxed = self._relaxed(guard.condition, unbound) if variable in guard.condition.variables else None
             least, greatest = (None, None) if relaxed is None else solve(relaxed, variable)
             # Idle lanes of an accumulator may be overwritten, so the lanes of a vector are cut only by the region.
-            if loop.kind == "lanes" and guard.counts_term:
+            # A team's loops count the digits of a row or a column, which is simpler to test whole.
+            if (loop.kind == "lanes" and guard.counts_term) or (loop.mark and loop.mark.role):
                 least = greatest = None
             if (together and self._parts_threads(guard.condition, frontier)) or (
                 is_blocked and guard.condition.buffers
@@ -186,7 +187,9 @@ class Nest:
                 " by a factor, and bind the inner loop",
                 loop.mark.at,
             )
-        value, launched = self._surroundings.hardware_index(loop.mark, extent)
+        value, launched = (
+            self._surroundings.hardware_index(loop.mark, extent) if loop.lane is None else (loop.lane, extent)
+        )
         place = frontier.place.inside(variable, ZERO, launched, sequential=False)
         if loop.mark.thread_indices:
             place = replace(place, threads={**place.threads, variable: Interval.of_extent(extent)})

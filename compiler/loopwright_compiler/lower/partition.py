@@ -14,6 +14,7 @@ from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import TRUE, Buffer, Expr
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.interval import Interval, solve
+from loopwright_compiler.ir.matrix import Product
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import (
     AllReduce,
@@ -78,7 +79,7 @@ def _inside(statement: Stmt, facts: Facts, allowance: int) -> Stmt:
 
 
 def _threads_meet(root: Stmt, shared: frozenset[Buffer]) -> bool:
-    return holds_meeting(root, shared) or any(isinstance(inner, AllReduce) for inner in statements(root))
+    return holds_meeting(root, shared) or any(isinstance(inner, AllReduce | Product) for inner in statements(root))
 
 
 def _stretches(statement: Stmt, facts: Facts, shared: frozenset[Buffer], threads: tuple[Let, ...]) -> Stmt:

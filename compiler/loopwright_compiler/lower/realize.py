@@ -22,18 +22,22 @@ from loopwright_compiler.ir.stmt import (
     when,
 )
 from loopwright_compiler.lower.compute import Computation
+from loopwright_compiler.lower.fragments import Fragment, own_elements
 from loopwright_compiler.lower.interleave import interleave
 from loopwright_compiler.lower.limits import require_block_within_limits, require_memory_within_limits
 from loopwright_compiler.lower.loops import StageLoops
 from loopwright_compiler.lower.nest import Nest
+from loopwright_compiler.lower.operands import is_operand, whole_tiles
 from loopwright_compiler.lower.overrun import overrun_tiles
 from loopwright_compiler.lower.pipelining import Pipelining
 from loopwright_compiler.lower.place import Place
 from loopwright_compiler.lower.prefetch import prefetches
+from loopwright_compiler.lower.products import Multiplying
 from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.lower.reduce import Reducing
 from loopwright_compiler.lower.sites import ROOT, Sites
 from loopwright_compiler.lower.storage import View, locate_accesses
+from loopwright_compiler.lower.teams import MEMBER
 from loopwright_compiler.lower.threads import Threads
 from loopwright_compiler.lower.window import slide
 from loopwright_compiler.pipeline.reads import cover, regions_read
@@ -52,9 +56,11 @@ class Realizer:
         self._results = frozenset([tensor.buffer for tensor in schedule.pipeline.results])
         self._kept = self._results.union(*[plan.stage.reads for plan in sites.plans.values()])
         self._views: dict[Buffer, View] = {}
+        self._fragments: dict[Buffer, Fragment] = {}
         self._storage_depths: dict[str, int] = {}
         self._extents: dict[Var, Expr] = {}
         """The extent of each hardware index, in the launch that is being built."""
+        self._team: int | None = None
         self._virtual: set[Var] = set()
         self._spare: set[Var] = set()
         self._pipelined: dict[Var, list[Plan]] = {}
@@ -75,6 +81,7 @@ class Realizer:
             return map_children(statement, self._finished) if self._threads.launches else statement
         shared = {name for name, plan in self._sites.plans.items() if self._threads.is_shared(plan)}
         launch = replace(statement, body=interleave(statement.body, self._virtual, shared))
+        launch = own_elements(launch, self._fragments, self._pipeline.facts)
         require_memory_within_limits(launch, self._sites.plans.values(), self._machine)
         pipelining = Pipelining(self._pipelined, self._numbering, self._machine.has_asynchronous_copies)
         return overrun_tiles(pipelining.apply(launch), self._spare, self._pipeline.facts)
@@ -91,6 +98,8 @@ class Realizer:
             return self._allocate(hoisted, self._produce(plan, place))
         # Loops ask for the extents of their indices as they are built, and need to know the outcome.
         self._extents = dict.fromkeys((*BLOCK_INDICES, *THREAD_INDICES), ONE)
+        self._team = self._threads.team(plan)
+        self._extents[MEMBER] = Const(self._team or 1)
         while True:
             before, body = dict(self._extents), self._allocate(hoisted, self._produce(plan, place))
             if before == self._extents:
@@ -101,6 +110,9 @@ class Realizer:
         if mark.index is not None:
             self._extents[mark.index] = simplify(build.maximum(self._extents[mark.index], extent), self._pipeline.facts)
         x, y, z = [self._extents[index] for index in THREAD_INDICES]
+        if self._team and x is not Const(self._team):
+            cause = f"threadIdx.x counts the {self._team} threads of a team, and this loop may have more steps"
+            raise refusal(f"{cause}; split it, or bind it to threadIdx.y", mark.at)
         threads = x * y * z
         require_block_within_limits(x, y, z, mark.at)
         if mark.index is not None:
@@ -117,7 +129,7 @@ class Realizer:
         site = Site(loops.plan.name, loop)
         computed, stored = self._sites.computed.get(site, []), self._sites.stored.get(site, [])
         if computed or stored:
-            regions = self._regions([*computed, *stored], loops.plan, loops.ranges(level, place.facts), place)
+            regions = self._regions([*computed, *stored], loops, level, place)
             place = replace(place, regions={**place.regions, **regions})
             self._store(stored, place)
         if ahead := [plan for plan in computed if plan.copies > 1]:
@@ -125,23 +137,32 @@ class Realizer:
         body = block([*[self._produce(plan, place) for plan in computed], rest(place)])
         return self._allocate(self._sites.allocated.get(site, []), body)
 
-    def _regions(self, wanted: list[Plan], host: Plan, ranges: Mapping[Var, Interval], place: Place) -> dict[str, Box]:
+    def _regions(self, wanted: list[Plan], loops: StageLoops, level: int, place: Place) -> dict[str, Box]:
         """What these stages, and those between them and the host, must cover for one step of the host's loop.
 
         Each is cut to its region further out. That keeps it inside storage and proofs even where bounds are loose.
         """
         regions: dict[str, Box] = {}
+        host = replace(loops.plan, stage=replace(loops.plan.stage, axes=(*loops.plan.stage.axes, *loops.fused)))
+        ranges, fixed = (
+            loops.ranges(level, place.facts),
+            [loop.site for loop in loops.loops[: level + 1] if loop.site is not None],
+        )
 
         def region(plan: Plan) -> Box:
             if plan.name not in regions:
                 buffers, limits = frozenset(plan.stage.buffers), place.regions[plan.name]
+                readers = [host if reader.name == host.name else reader for reader in self._sites.readers[plan.name]]
                 reads = [
                     read
-                    for reader in self._sites.readers[plan.name]
+                    for reader in readers
                     for read in regions_read(reader.stage, buffers, covered(reader), place.facts)
                 ]
                 box = cover(reads, limits, place.facts)
-                regions[plan.name] = place.for_all_threads(box, limits) if self._threads.is_shared(plan) else box
+                box = place.for_all_threads(box, limits) if self._threads.is_shared(plan) else box
+                if is_operand(plan):
+                    box = whole_tiles(plan, box, readers[0], fixed if readers[0] is host else (), place)
+                regions[plan.name] = box
             return regions[plan.name]
 
         def covered(reader: Plan) -> Mapping[Var, Interval]:
@@ -157,15 +178,20 @@ class Realizer:
     def _store(self, plans: list[Plan], place: Place) -> None:
         for plan in plans:
             self._storage_depths[plan.name] = len(place.loops)
-            if buffers := self._storage_of(plan):
-                self._views.update(dict.fromkeys(buffers, View.of(plan, place.regions[plan.name], place)))
+            buffers, layout = self._storage_of(plan), plan.layout
+            if plan.roles and self._threads.scopes[plan.name] == "local" and (team := self._threads.team(plan)):
+                self._fragments.update(dict.fromkeys(buffers, fragment := Fragment.of(plan, team)))
+                layout = fragment.layout
+            if buffers:
+                self._views.update(dict.fromkeys(buffers, View.of(plan, place.regions[plan.name], place, layout)))
 
     def _allocate(self, plans: list[Plan], body: Stmt) -> Stmt:
         for plan in reversed(plans):
             for buffer in reversed(self._storage_of(plan)):
                 # There is no view if the loops in between turned out to be empty.
                 if buffer in self._views:
-                    body = Allocate(buffer, self._views[buffer].shape, self._threads.scopes[plan.name], body)
+                    lanes = len(self._fragments[buffer].lanes) if buffer in self._fragments else 0
+                    body = Allocate(buffer, self._views[buffer].shape[lanes:], self._threads.scopes[plan.name], body)
         return body
 
     def _produce(self, plan: Plan, place: Place) -> Stmt:
@@ -193,6 +219,7 @@ class Realizer:
             self._numbering,
             vector_bytes=self._machine.vector_bytes,
             block_threads=threads.value if isinstance(threads, Const) else 1 if in_launch else None,
+            team=self._threads.team(plan),
         )
         self._virtual.update([loop.variable for loop in loops.loops if loop.mark and loop.mark.is_virtual])
         meetings = [
@@ -203,8 +230,9 @@ class Realizer:
         computation = Computation(
             loops, Nest(loops, self), self._numbering, self._kept, max(meetings, default=0), writers, ahead
         )
-        if plan.stage.reduction is None:
+        if loops.plan.stage.reduction is None:
             return when(is_needed, Produce(plan.name, computation.pointwise(place)))
-        reducing = Reducing(computation, plan.stage.reduction, place)
+        parts = computation, loops.plan.stage.reduction, place
+        reducing = Multiplying(*parts, plan.instruction) if plan.instruction else Reducing(*parts)
         self._spare.update(reducing.spare_loops if in_launch else ())
         return when(is_needed, Produce(plan.name, reducing.statement(place)))

@@ -14,6 +14,7 @@ from loopwright_compiler.lower.compute import Computation
 from loopwright_compiler.lower.loops import Guard, Loop
 from loopwright_compiler.lower.nest import Body, Frontier
 from loopwright_compiler.lower.place import Place
+from loopwright_compiler.lower.teams import LANES_IN_A_ROW
 from loopwright_compiler.schedule.tensorize import as_dot
 
 _MOST_ACCUMULATORS: Final = 256
@@ -51,12 +52,16 @@ class Reducing:
         self._term_guards += [Guard(condition, True) for condition in conditions if not condition.from_data]
         self._counts = build.in_turn([condition for condition in conditions if condition.from_data])
         lowered = replace(reduction, terms=tuple(map(self._loops.lowered, reduction.terms)))
-        for step in [loop.variable for loop in loops if loop.mark and loop.mark.step == "tensorize"]:
+        for step in [
+            loop.variable for loop in loops if loop.mark and loop.mark.step == "tensorize" and not loop.mark.role
+        ]:
             own = [guard for guard in self._term_guards if step in guard.condition.variables]
             lowered = as_dot(lowered, step, [*[guard.condition for guard in own], self._counts])
             self._term_guards, self._counts = [guard for guard in self._term_guards if guard not in own], TRUE
         self._terms = lowered.terms
-        self._across = [index for loop in loops if loop.reduces and loop.mark for index in loop.mark.thread_indices]
+        threaded = [loop for loop in loops if loop.reduces and loop.kind == "bound"]
+        self._across = [index for loop in threaded if loop.mark for index in loop.mark.thread_indices]
+        self._width = LANES_IN_A_ROW if any(loop.lane is not None for loop in threaded) else None
         first = next(level for level, loop in enumerate(loops) if loop.reduces)
         self._levels = first, self._start_of_inner_run(place)
         self._outer, self._middle, self._inner = loops[:first], loops[first : self._levels[1]], loops[self._levels[1] :]
@@ -110,8 +115,9 @@ class Reducing:
         return self._accumulate(frontier.with_guards(self._term_guards), None, finish)
 
     def _owned(self, statement: Stmt) -> Stmt:
+        members = [index for index in self._across if index in self._computation.writers]
         return when(
-            build.all_of([index <= 0 for index in self._across if index in self._computation.writers]), statement
+            build.all_of([(index % self._width if self._width else index) <= 0 for index in members]), statement
         )
 
     def _update(self, state: Sequence[Element]) -> Stmt:
@@ -205,15 +211,18 @@ class Reducing:
             # Threads merge whole tiles, so here too no lane may be left holding anything but the identity.
             updating = replace(frontier, guards=tuple([Guard(guard.condition, True) for guard in frontier.guards]))
             loops = [replace(loop, stop=Const(loop.width)) if loop.kind == "lanes" else loop for loop in inner]
-        steps = [start, self._wrap(2, updating, lambda _: self._update(accumulators), loops)]
+        steps = [start, self._advance(updating, loops, accumulators)]
         if spanned and spanned[-1].reduces:
             steps.append(whole(self._merge_lanes(buffers, tile[:-1], spanned[-1].variable, lengths[-1]), spanned[:-1]))
             tile, spanned = (*tile[:-1], ZERO), spanned[:-1]
         if self._across:
             points = [replace(loop, kind="unrolled") for loop in spanned]
-            steps.append(whole(AllReduce(tuple(buffers), tile, reducer, tuple(self._across)), points))
+            steps.append(whole(AllReduce(tuple(buffers), tile, reducer, tuple(self._across), self._width), points))
         steps.append(self._each_point(inner, frontier, use(_loaded([(buffer, tile) for buffer in buffers]))))
         return _allocated(buffers, [Const(length) for length in lengths], "register", block(steps))
+
+    def _advance(self, frontier: Frontier, loops: Sequence[Loop], accumulators: list[Element]) -> Stmt:
+        return self._wrap(2, frontier, lambda _: self._update(accumulators), loops)
 
     def _merge_lanes(self, buffers: list[Buffer], row: tuple[Expr, ...], lane: Var, width: int) -> Stmt:
         """Halves the lanes until the first holds them all."""

@@ -61,6 +61,10 @@ class Sites:
 
     def _place(self, plan: Plan) -> None:
         site = plan.compute
+        for outer in self._path(site) or ():
+            if (mark := self.mark(outer)) and mark.step in ("tensorize", "distribute"):
+                whole = "one instruction" if mark.step == "tensorize" else "a team's tile"
+                raise refusal(f"{describe(outer)} is part of {whole}; compute {plan.name} further out", site.at)
         for reader in self.readers[plan.name] if site != ROOT else ():
             if reader.name != site.stage and site not in self.around[reader.name]:
                 raise refusal(
@@ -76,8 +80,6 @@ class Sites:
     def _check_inside_reduction(self, plan: Plan, host: Plan) -> None:
         reduction, site = host.stage.reduction, plan.compute
         assert site.loop is not None
-        if (mark := self.mark(site)) and mark.step == "tensorize":
-            raise refusal(f"{describe(site)} is part of one instruction; compute {plan.name} further out", site.at)
         if reduction is None or host.reducing.isdisjoint(host.loops[: host.loops.index(site.loop) + 1]):
             return
         if any(not expr.buffers.isdisjoint(plan.stage.buffers) for expr in (*reduction.extents, *host.stage.values)):

@@ -12,6 +12,7 @@ from loopwright_compiler.ir.expr import ZERO, Buffer, Const, Expr, Load, Var
 from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.stmt import AllReduce, Prefetch, Stmt, Store, Write, map_children, map_expressions
 from loopwright_compiler.ir.walk import rewriter
+from loopwright_compiler.lower.operands import LARGEST_TILE, is_operand
 from loopwright_compiler.lower.place import Place
 from loopwright_compiler.schedule.state import Layout, Plan
 from loopwright_compiler.schedule.unfold import Unfolding
@@ -61,14 +62,14 @@ class View:
     fold: tuple[int, int] | None = None
 
     @staticmethod
-    def of(plan: Plan, region: Box, place: Place) -> View:
+    def of(plan: Plan, region: Box, place: Place, layout: Layout | None) -> View:
         stage = plan.stage
         spans: dict[Var, Interval] = {}
         for axis, span, limit in zip(stage.axes, region, stage.domain, strict=True):
-            extent = place.largest(span.extent, limit.extent)
+            extent = place.largest(span.extent, limit.extent + (LARGEST_TILE if is_operand(plan) else 0))
             assert extent is not None
             spans[axis] = Interval(span.first, span.first + extent - 1)
-        layout = plan.layout or Layout(stage.axes, ())
+        layout = layout or Layout(stage.axes, ())
         chunk = _CHUNK_BYTES // min([buffer.dtype.bytes for buffer in stage.buffers])
         swizzle = _Swizzle(chunk, plan.swizzle.count) if plan.swizzle else None
         return View(stage.axes, layout, Unfolding(spans, {}, layout.relations, place.sizes), plan.copies, swizzle)

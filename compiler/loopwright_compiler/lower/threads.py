@@ -4,11 +4,12 @@ from loopwright_compiler.ir.stmt import Scope
 from loopwright_compiler.language.tree import Position
 from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.lower.sites import Sites, describe
+from loopwright_compiler.lower.teams import team_size
 from loopwright_compiler.schedule.state import Mark, Plan, Site, refusal
 
 
 def _gpu_marks(plan: Plan) -> list[Mark]:
-    return [mark for mark in plan.marks.values() if mark.step in ("bind", "cooperate")]
+    return [mark for mark in plan.marks.values() if mark.step in ("bind", "cooperate") or mark.role]
 
 
 class Threads:
@@ -27,9 +28,10 @@ class Threads:
                     )
                 self.launches.add(sites.root_of(plan).name)
             for mark in plan.marks.values():
-                if mark.step in ("parallel", "tensorize") and not machine.has_cpu:
+                if mark.step in ("parallel", "tensorize") and not mark.role and not machine.has_cpu:
                     advice = "use bind" if mark.step == "parallel" else "remove this step"
                     raise refusal(f"{mark.step} is for CPUs, and the target is {machine.name}; {advice}", mark.at)
+        self.teams = {name: team_size(sites.members(sites.plans[name]), machine) for name in self.launches}
         self.scopes = {name: self._scope(plan) for name, plan in sites.plans.items()}
         self.collective: set[str] = set()
         self.meeting_places: set[Site] = set()
@@ -46,6 +48,10 @@ class Threads:
 
     def is_in_launch(self, plan: Plan) -> bool:
         return self._sites.root_of(plan).name in self.launches
+
+    def team(self, plan: Plan) -> int | None:
+        """The size of a team, if the stage's launch has them."""
+        return self.teams.get(self._sites.root_of(plan).name)
 
     def is_shared(self, plan: Plan) -> bool:
         return self.scopes[plan.name] == "shared" and self.is_in_launch(plan)
@@ -90,7 +96,7 @@ class Threads:
             if mark.step == "cooperate" and scope != "shared":
                 cause = f"cooperate fills shared memory, and {plan.name} is in {scope} memory"
                 raise refusal(f'{cause}; compute it inside the block loops, with store_in("shared")', mark.at)
-            if mark.thread_indices and scope == "local":
+            if mark.thread_indices and not mark.role and scope == "local":
                 self._check_local(plan, mark, loop in plan.reducing)
         is_divided = any(outer and outer.is_threaded for outer in map(self._sites.mark, around))
         for reader in self._sites.readers[plan.name] if scope == "local" and is_divided else ():

@@ -31,7 +31,10 @@ class _Names(dict[str, str]):
         self._taken = {*known.values(), *reserved}
 
     def __missing__(self, name: str) -> str:
-        self[name] = new = unused_name(name, self._taken) if name in self._taken else name
+        return self.adopt(name, name)
+
+    def adopt(self, name: str, wanted: str) -> str:
+        self[name] = new = unused_name(wanted, self._taken) if wanted in self._taken else wanted
         self._taken.add(new)
         return new
 
@@ -54,6 +57,7 @@ class _Step:
     targets: tuple[str, ...]
     stage: str
     gives_a_stage: bool
+    absorbs: bool
 
 
 def translate_schedule(schedule: str, origin: Operator, destination: Operator) -> str:
@@ -107,6 +111,9 @@ def _renamed(lines: Iterable[_Step | str], spelling: _Spelling) -> str:
             if kind == "stage":
                 owner = loops_of(name)
             names.append(stages[name] if kind in ("stage", "source") else owner[name])
+        if line.absorbs:  # Both stages have as many axes, and the reduction's loops come after those.
+            for old, new in list(owner.items())[len(spelling.loops.get(line.stage, own)) :]:
+                own.adopt(unused_name(old, own), new)
         if line.gives_a_stage:
             loops[line.targets[0]] = _Names(own)
         for name in line.targets:
@@ -162,4 +169,5 @@ def _step(statement: syntax.Statement) -> _Step:
         arguments=statement.arguments and tuple([fields.get(argument, argument) for argument in statement.arguments]),
         keywords={name: fields.get(argument, argument) for name, argument in statement.keywords.items()},
     )
-    return _Step(f"{blank}\n", tuple(arguments), statement.targets, statement.stage.text, step.gives == "a stage")
+    gives_a_stage, absorbs = step.gives == "a stage", statement.step.text == "absorb"
+    return _Step(f"{blank}\n", tuple(arguments), statement.targets, statement.stage.text, gives_a_stage, absorbs)

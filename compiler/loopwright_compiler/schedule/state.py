@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Final, Literal, TypeAlias
 
 from loopwright_compiler.ir.expr import Buffer, Var
+from loopwright_compiler.ir.matrix import Instruction
 from loopwright_compiler.ir.stmt import THREAD_INDICES, Scope
 from loopwright_compiler.language.tree import Position
 from loopwright_compiler.pipeline.stage import Pipeline, Stage
@@ -53,25 +54,32 @@ class Fuse:
 
 
 Relation: TypeAlias = Split | Fuse
+Marking: TypeAlias = Literal["parallel", "vectorize", "unroll", "bind", "cooperate", "tensorize", "distribute"]
+Role: TypeAlias = Literal["rows", "columns", "terms"]
 
 
 @dataclass(frozen=True, slots=True)
 class Mark:
     """How a loop runs. `lanes` belongs to `vectorize`, where None means the target's, and to `cooperate`.
 
-    `index` is the hardware index of `bind`, and None for a virtual thread.
+    `index` is the hardware index of `bind`, and None for a virtual thread. `role` is the loop's part in a tile that is
+    dealt out to a team of threads, for the tensor cores' `instruction` or in the same way.
     """
 
-    step: Literal["parallel", "vectorize", "unroll", "bind", "cooperate", "tensorize"]
+    step: Marking
     at: Position
     lanes: int | None = None
     index: Var | None = None
+    role: Role | None = None
+    instruction: Instruction | None = None
 
     @property
     def thread_indices(self) -> tuple[Var, ...]:
         """Those that tell this loop's steps apart."""
         if self.step == "cooperate":
             return THREAD_INDICES
+        if self.role in ("rows", "columns"):
+            return THREAD_INDICES[:1]
         return (self.index,) if self.index is not None and self.index in THREAD_INDICES else ()
 
     @property
@@ -85,7 +93,7 @@ class Mark:
 
     @property
     def is_concurrent(self) -> bool:
-        return self.step in ("parallel", "cooperate", "bind")
+        return self.step in ("parallel", "cooperate", "bind") or bool(self.thread_indices)
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,6 +178,14 @@ class Plan:
     @property
     def reduction_loops(self) -> tuple[Var, ...]:
         return tuple([loop for loop in self.loops if loop in self.reducing])
+
+    @property
+    def roles(self) -> dict[Role, Var]:
+        return {mark.role: loop for loop, mark in self.marks.items() if mark.role}
+
+    @property
+    def instruction(self) -> Instruction | None:
+        return next((mark.instruction for mark in self.marks.values() if mark.instruction), None)
 
     @property
     def sites(self) -> tuple[Site, ...]:

@@ -8,7 +8,18 @@ from typing import Final, Literal, TypeAlias
 
 from loopwright_compiler.ir.expr import Var
 from loopwright_compiler.pipeline.stage import Pipeline, Tensor
-from loopwright_compiler.schedule import derived, gpu, loops, placement, prefetch, syntax, tensorize
+from loopwright_compiler.schedule import (
+    absorb,
+    derived,
+    gpu,
+    loops,
+    operands,
+    placement,
+    prefetch,
+    syntax,
+    teams,
+    tensorize,
+)
 from loopwright_compiler.schedule.state import Plan, Schedule, listed, refusal
 from loopwright_runtime.errors import ScheduleError
 
@@ -62,6 +73,7 @@ STEPS: Final = {
     "swizzle": Step(gpu.swizzle, "S.swizzle(), or S.swizzle(rows=4)", {"rows": "number"}),
     "store_in": Step(placement.store_in, 'S.store_in("shared")', {"scope": "word"}),
     "tensorize": Step(tensorize.tensorize, 'S.tensorize(j, "dot2_i16")', {"loop": "loop", "name": "word"}),
+    "distribute": Step(teams.distribute, "S.distribute(i, j), or S.distribute(i)", {"rows": "loop", "columns": "loop"}),
     "prefetch": Step(
         prefetch.prefetch, "S.prefetch(X, i, 1)", {"source": "source", "variable": "any loop", "distance": "number"}
     ),
@@ -82,6 +94,10 @@ STEPS: Final = {
         {"scope": "word", "readers": "stages", "dtype": "word"},
         "a stage",
     ),
+    "cache_operand": Step(
+        operands.cache_operand, "Tile = S.cache_operand(X, i, k)", {"source": "source", "loops": "any loop"}, "a stage"
+    ),
+    "absorb": Step(absorb.absorb, "S.absorb(Sums)", {"source": "stage"}),
     "cache_write": Step(derived.cache_write, 'Cache = S.cache_write("local")', {"scope": "word"}, "a stage"),
     "rfactor": Step(
         derived.rfactor, "Partial = S.rfactor(k, factor_axis=0)", {"loop": "loop", "factor_axis": "number"}, "a stage"

@@ -5,9 +5,12 @@ from typing import Final, NamedTuple
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Const, Expr, Load, Op, Reduction, Var
+from loopwright_compiler.ir.folds import product_factors
+from loopwright_compiler.ir.matrix import INSTRUCTIONS, MMA
 from loopwright_compiler.ir.walk import substitute
 from loopwright_compiler.schedule.loops import marked, vectorize
 from loopwright_compiler.schedule.state import Mark, Plan, Schedule, listed, refusal
+from loopwright_compiler.schedule.teams import multiply
 from loopwright_runtime.dtypes import I16, I32
 
 PAIRWISE_DOT: Final = "dot2_i16"
@@ -18,11 +21,7 @@ DOT_TERMS: Final = 2
 
 def dot_factors(reduction: Reduction | None) -> tuple[Expr, ...] | None:
     """The two factors of each term, in their narrow types, if the reduction is a sum that the instruction can do."""
-    if reduction is None or len(reduction.terms) != 1 or reduction.terms[0].dtype is not I32:
-        return None
-    reducer, (term,) = reduction.reducer, reduction.terms
-    is_sum = reducer.combine[0] in (reducer.left[0] + reducer.right[0], reducer.right[0] + reducer.left[0])
-    factors = [_in_16_bits(factor) for factor in term.children] if is_sum and build.is_op(term, "mul") else []
+    factors = [_in_16_bits(factor) for factor in product_factors(reduction, I32) or ()]
     fitting = tuple([factor.value for factor in factors if factor])
     return fitting if len(fitting) == len(factors) == 2 else None
 
@@ -52,8 +51,13 @@ def _in_16_bits(expr: Expr) -> _Narrow | None:
 
 
 def tensorize(schedule: Schedule, plan: Plan, loop: Var, name: str) -> Schedule:
+    if name in INSTRUCTIONS:
+        return multiply(schedule, plan, loop, INSTRUCTIONS[name])
     if name != PAIRWISE_DOT:
-        raise refusal(f'there is no instruction {name!r}; the one that there is, is "{PAIRWISE_DOT}"')
+        raise refusal(
+            f'there is no instruction {name!r}; there are "{PAIRWISE_DOT}", "{MMA.name}", and "wgmma_m64nNk16" with a'
+            " multiple of 8 up to 256 for N"
+        )
     if dot_factors(plan.stage.reduction) is None:
         raise refusal(
             f"{PAIRWISE_DOT} computes sum(i32(a) * i32(b) for ...) with a and b of the types i8, u8 or i16, or"

@@ -108,7 +108,7 @@ class Unfolding:
             self.definitions[part] = rest if part is fuse.parts[0] else rest % self.steps[part]
             rest //= self.steps[part]
 
-    def ranges(self, fixed: Mapping[Var, Expr], facts: Facts) -> dict[Var, Interval]:
+    def ranges(self, fixed: Mapping[Var, Expr], facts: Facts, also: Sequence[Var] = ()) -> dict[Var, Interval]:
         """What the axes and reduction variables cover while the variables in `fixed` stay and the other loops run."""
         spans = {variable: Interval(value, value) for variable, value in fixed.items()}
         for relation in reversed(self._relations):
@@ -118,7 +118,7 @@ class Unfolding:
                 else:
                     spans = self._parts(relation, spans[relation.fused], facts) | spans
         ranges: dict[Var, Interval] = {}
-        for root in (*self._axes, *self._reductions):
+        for root in (*self._axes, *self._reductions, *also):
             span, extent = spans.get(root), self.extents[root]
             first, last = (span.first, build.minimum(span.last, extent - 1)) if span else (ZERO, extent - 1)
             origin = self._axes[root].first if root in self._axes else ZERO
