@@ -183,9 +183,9 @@ class StageLoops:
             rest, digit = self._split(rest, place.radix, label, mark)
             self._digits.update((rest, digit))
             kind: Kind = "unrolled" if place.lane is None else "bound"
-            leaves.append(Loop(digit, Const(place.radix), kind, reduces, None, mark, lane=place.lane))
+            leaves.insert(0, Loop(digit, Const(place.radix), kind, reduces, None, mark, lane=place.lane))
         self._values[rest] = ZERO
-        return sorted(leaves[::-1], key=lambda leaf: leaf.lane is None)
+        return sorted(leaves, key=lambda leaf: leaf.lane is None)
 
     def _check_instruction(self, loop: Var, mark: Mark) -> None:
         """Later steps may have moved its loops, and only now is the length known."""

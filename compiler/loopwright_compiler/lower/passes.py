@@ -8,9 +8,11 @@ from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FALSE, FAULT_FLAG, Buffer, Load, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.stmt import NOTHING, Stmt, block, free_variables, is_nothing, when
+from loopwright_compiler.lower.awaiting import await_products
 from loopwright_compiler.lower.barriers import place_barriers
 from loopwright_compiler.lower.checks import share_checks
 from loopwright_compiler.lower.copies import make_copies
+from loopwright_compiler.lower.feeding import feed_products
 from loopwright_compiler.lower.partition import partition, split_ranges, weight
 from loopwright_compiler.lower.program import CompilerBug, Machine, Program, Routine
 from loopwright_compiler.lower.realize import Realizer
@@ -33,7 +35,9 @@ PASSES: Final[tuple[Pass, ...]] = (
     share_checks,
     split_ranges,  # After the last simplification, which learns more from a branch than from a loop's bounds.
     place_barriers,
-    make_copies,  # Last, when the guards that are left show which lanes go together.
+    make_copies,  # When the guards that are left show which lanes go together.
+    feed_products,  # When the runs of products are whole, and the barriers between them stand.
+    await_products,
 )
 
 MOST_UNROLLED_OPERATIONS: Final = 100_000
