@@ -3,7 +3,6 @@
 from loopwright_compiler.bundle import Bundle, lower_bundle
 from loopwright_compiler.codegen import backend
 from loopwright_compiler.codegen.entry import emit_module
-from loopwright_compiler.codegen.gpu.device import instruction_set
 from loopwright_compiler.codegen.gpu.kernels import as_kernels
 from loopwright_compiler.codegen.gpu.launcher import Launcher
 from loopwright_compiler.depth import deep_recursion
@@ -17,6 +16,7 @@ from loopwright_compiler.schedule.state import Schedule
 from loopwright_compiler.schedule.variants import write_branches
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.cuda.target import AnyTarget, GpuTarget
+from loopwright_runtime.target import InstructionSet
 
 
 def machine_of(target: AnyTarget | Machine) -> Machine:
@@ -40,9 +40,9 @@ def compile_kernel(problem: Problem, schedule: str, target: AnyTarget) -> Artifa
     if isinstance(target, GpuTarget):
         launcher = Launcher(bundle, target, name)
         ptx = backend.assembly(launcher.device.text, launcher.device.isa)
-        source, host = launcher.embedding(ptx), target.launcher
+        source, host, is_specific = launcher.embedding(ptx), target.launcher, launcher.device.is_specific
     else:
-        ptx, source, host = None, emit_module(bundle, target, name), target.isa
+        ptx, source, host, is_specific = None, emit_module(bundle, target, name), target.isa, False
     manifest = describe(
         problem,
         bundle,
@@ -51,6 +51,7 @@ def compile_kernel(problem: Problem, schedule: str, target: AnyTarget) -> Artifa
         features=host.features,
         threads=target.threads,
         launcher=host.name if ptx else None,
+        architecture_specific=is_specific,
     )
     return Artifact(manifest, backend.object_code(source.text, host), problem.operator.source, schedule, ptx)
 
@@ -68,17 +69,21 @@ def lower_to_text(problem: Problem, schedule: str, target: AnyTarget | Machine, 
 
 
 @deep_recursion()
-def lower_to_llvm(problem: Problem, schedule: str, target: AnyTarget) -> str:
-    """For a GPU this is the device's code, without the launcher."""
+def _llvm(problem: Problem, schedule: str, target: AnyTarget) -> tuple[str, InstructionSet]:
     bundle, name = _bundle(problem, schedule, target), problem.operator.name
     if isinstance(target, GpuTarget):
-        return Launcher(bundle, target, name).device.text
-    return emit_module(bundle, target, name).text
+        device = Launcher(bundle, target, name).device
+        return device.text, device.isa
+    return emit_module(bundle, target, name).text, target.isa
+
+
+def lower_to_llvm(problem: Problem, schedule: str, target: AnyTarget) -> str:
+    """For a GPU this is the device's code, without the launcher."""
+    return _llvm(problem, schedule, target)[0]
 
 
 def lower_to_assembly(problem: Problem, schedule: str, target: AnyTarget) -> str:
-    isa = instruction_set(target.isa) if isinstance(target, GpuTarget) else target.isa
-    return backend.assembly(lower_to_llvm(problem, schedule, target), isa)
+    return backend.assembly(*_llvm(problem, schedule, target))
 
 
 def lower_to_ptx(problem: Problem, schedule: str, target: GpuTarget) -> str:

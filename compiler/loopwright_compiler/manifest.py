@@ -22,6 +22,7 @@ def describe(
     features: tuple[str, ...],
     threads: int,
     launcher: str | None = None,
+    architecture_specific: bool = False,
 ) -> Manifest:
     operator, pipeline = problem.operator, bundle.pipeline
 
@@ -50,4 +51,5 @@ def describe(
         launcher=launcher,
         size_ranges={name: (span.min, span.max) for name, span in problem.ranges.items()},
         numerics=problem.numerics,
+        architecture_specific=architecture_specific,
     )

@@ -60,6 +60,8 @@ _CPUID_BITS: Final = {
 _AVX_REGISTERS: Final = 0x06
 _AVX512_REGISTERS: Final = 0xE6
 
+_CANNOT_COMPILE: Final = (209, 218)  # CUDA_ERROR_NO_BINARY_FOR_GPU, CUDA_ERROR_INVALID_PTX
+
 # ISO C promises no string of more than 4095 bytes, and pedantic compilers say so.
 _LONGEST_MESSAGE: Final = 1000
 
@@ -76,6 +78,9 @@ def definitions(manifest: Manifest, linkage: str) -> str:
 
 
 def statuses(manifest: Manifest) -> Iterator[tuple[int, str]]:
+    if manifest.architecture_specific:
+        cause = f"the driver cannot compile this kernel, which runs on {manifest.isa} and no other GPU; tune it again"
+        yield from [(-result, cause) for result in _CANNOT_COMPILE]
     yield 0, "success"
     for status, fault in enumerate(manifest.faults, 1):
         yield status, f"{fault.message} (operator.op, line {fault.line}, column {fault.column})"

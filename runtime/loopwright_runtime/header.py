@@ -169,7 +169,8 @@ def _describe(manifest: Manifest, artifact: str | None) -> Iterator[str]:
         yield f"Artifact:  {artifact}"
     processor = f"{manifest.launcher or manifest.isa} (needs {', '.join(manifest.features)})"
     if manifest.is_gpu:
-        yield f"Runs on:   {manifest.isa} or newer, called from {processor}"
+        later = "and no newer GPU" if manifest.architecture_specific else "or newer"
+        yield f"Runs on:   {manifest.isa} {later}, called from {processor}"
     else:
         yield f"Runs on:   {processor}"
         yield f"Threads:   up to {manifest.threads}"

@@ -38,7 +38,8 @@ def device_target(device: Device, architecture: Architecture | None = None) -> G
     launcher = launcher_instruction_set()
     # Each chip has its own winners, and hosts of two kinds cannot load each other's.
     chip = f"{device.chip} (AArch64 host)" if launcher == AARCH64 else device.chip
-    return GpuTarget(isa, launcher, device.multiprocessors, chip, device.l2_bytes, device.ordinal)
+    is_newer = device.capability > isa.capability
+    return GpuTarget(isa, launcher, device.multiprocessors, chip, device.l2_bytes, device.ordinal, is_newer)
 
 
 def resolve_target(name: str, threads: int | None = None) -> AnyTarget:

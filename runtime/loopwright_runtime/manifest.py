@@ -123,6 +123,8 @@ class Manifest:
     size_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The lowest and highest value of some `free_sizes`. Any other is a fault of the kind `sizes`."""
     numerics: str = DEFAULT_NUMERICS
+    architecture_specific: bool = False
+    """For a GPU: the kernel has instructions that later architectures lack, so it runs on `isa` and no newer one."""
 
     @property
     def is_gpu(self) -> bool:

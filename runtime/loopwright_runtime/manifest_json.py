@@ -15,7 +15,12 @@ from loopwright_runtime.numerics import DEFAULT_NUMERICS
 T = TypeVar("T")
 
 _C_IDENTIFIER: Final = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_LEFT_OUT: Final[tuple[object, ...]] = (("launcher", None), ("size_ranges", {}), ("numerics", DEFAULT_NUMERICS))
+_LEFT_OUT: Final[tuple[object, ...]] = (
+    ("launcher", None),
+    ("size_ranges", {}),
+    ("numerics", DEFAULT_NUMERICS),
+    ("architecture_specific", False),
+)
 """An optional field is left out at its default, so that adding one changes no existing artifact's name."""
 
 
@@ -59,6 +64,7 @@ def from_json(data: dict[str, Any]) -> Manifest:
         launcher=None if data.get("launcher") is None else _field(data, "launcher", str),
         size_ranges=_size_ranges(_field(data, "size_ranges", dict)) if "size_ranges" in data else {},
         numerics=_field(data, "numerics", str) if "numerics" in data else DEFAULT_NUMERICS,
+        architecture_specific="architecture_specific" in data and _field(data, "architecture_specific", bool),
     )
     check(manifest)
     return manifest

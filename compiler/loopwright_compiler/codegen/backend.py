@@ -18,8 +18,10 @@ def _machine(isa: InstructionSet) -> llvm.TargetMachine:
     # Sinking moves a tile's multiply-adds to the loop's last block, one accumulator's chain after another. All their
     # operands are then alive at once, which nearly doubles the registers of a GPU's matrix product.
     llvm.set_option("", "-instcombine-code-sinking=false")
+    # LLVM picks the oldest version of PTX that has the architecture, and that of sm_90 still lacks the bulk copies.
+    features = "+ptx80" if isa.llvm_cpu == "sm_90" else ""
     return llvm.Target.from_triple(isa.triple).create_target_machine(
-        cpu=isa.llvm_cpu, opt=2, reloc="pic", codemodel="small"
+        cpu=isa.llvm_cpu, features=features, opt=2, reloc="pic", codemodel="small"
     )
 
 

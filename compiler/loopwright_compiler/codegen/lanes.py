@@ -10,8 +10,9 @@ import numpy as np
 from loopwright_compiler.codegen.memory import Mask
 from loopwright_compiler.codegen.text import Value
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.expr import Const, Expr, Var
+from loopwright_compiler.ir.expr import Expr, Var
 from loopwright_compiler.ir.numeric import evaluate_index
+from loopwright_compiler.ir.positions import position_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,19 +25,6 @@ class Storage:
 
     def position(self, indices: tuple[Expr, ...]) -> Expr:
         return position_in(indices, self.shape)
-
-
-@lru_cache(maxsize=4096)
-def position_in(indices: tuple[Expr, ...], shape: tuple[Expr, ...]) -> Expr:
-    terms: list[tuple[Expr, int]] = []
-    symbolic, constant = list[Expr](), 1
-    for index, extent in zip(indices[::-1], shape[::-1], strict=True):
-        terms.append((build.product([index, *symbolic]) if symbolic else index, constant))
-        if isinstance(extent, Const):
-            constant *= extent.value
-        else:
-            symbolic.append(extent)
-    return build.linear(terms)
 
 
 @dataclass(frozen=True, slots=True)

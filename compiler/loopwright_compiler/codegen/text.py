@@ -15,6 +15,7 @@ from loopwright_runtime.target import InstructionSet
 
 _FLOATS: Final = {16: "half", 32: "float", 64: "double"}
 _SUFFIXES: Final = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
+_REGISTERS: Final = {"float": "f", "i32": "r", "i64": "l", "ptr": "l", "ptr addrspace(1)": "l", "ptr addrspace(3)": "r"}
 
 
 class Value(NamedTuple):
@@ -178,6 +179,30 @@ class Function:
             self.do(instruction)
             return Value("void", 0, "")
         return self.let(result.element, result.lanes, instruction)
+
+    def assembly(
+        self, text: str, *inputs: Value, results: Sequence[str] = (), updated: Sequence[Value] = ()
+    ) -> list[Value]:
+        """Inline PTX, which stays in order with all else that has an effect, and which the whole warp runs together.
+
+        Its operands count from `$0`: new `results` of these types or else registers that are `updated`, then `inputs`.
+        """
+        elements = results or [value.element for value in updated]
+        constraints = [f"={_REGISTERS[element]}" for element in elements] + [_REGISTERS[v.element] for v in inputs]
+        constraints += [*map(str, range(len(updated))), "~{memory}"]
+        kind = f"{{{', '.join(elements)}}}" if len(elements) > 1 else elements[0] if elements else "void"
+        arguments = ", ".join(map(str, (*inputs, *updated)))
+        call = f'call {kind} asm sideeffect "{text}", "{",".join(constraints)}"({arguments}) convergent'
+        if elements:
+            return self.fields(self.let(kind, 0, call), elements)
+        self.do(call)
+        return []
+
+    def fields(self, record: Value, elements: Sequence[str]) -> list[Value]:
+        """What a call has returned. A single result is no record."""
+        if len(elements) == 1:
+            return [record]
+        return [self.let(element, 0, f"extractvalue {record}, {n}") for n, element in enumerate(elements)]
 
     def pinned(self, value: Value, isa: InstructionSet) -> Value:
         """The same vector, through an empty instruction that nothing can be scheduled across."""

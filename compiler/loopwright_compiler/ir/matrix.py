@@ -6,7 +6,7 @@ A team is the threads along `threadIdx.x`: a warp, or a group of four. Of every 
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, TypeAlias
 
 from loopwright_compiler.ir.expr import Buffer, Expr, Load, Var
 from loopwright_compiler.ir.intrinsic import Intrinsic, Operands
@@ -89,6 +89,18 @@ class Product(Intrinsic):
     def own_variables(self) -> Mapping[Var, int]:
         return {ROW: self.instruction.rows, COLUMN: self.instruction.columns, TERM: TERMS}
 
+    @property
+    def described(self) -> tuple[Buffer, ...]:
+        """The shared buffers that it is fed by descriptors."""
+        sides = (self.feeds.left, self.feeds.right) if self.feeds else ()
+        return tuple([side.start.buffer for side in sides if isinstance(side, Descriptor)])
+
+    @property
+    def registers(self) -> frozenset[Buffer]:
+        """The buffers that it is fed from registers."""
+        sides = (self.feeds.total, self.feeds.left, self.feeds.right) if self.feeds else ()
+        return frozenset([element.buffer for side in sides if isinstance(side, tuple) for element in side])
+
     def describe(self, text: Callable[[Expr], str]) -> str:
         return f"{self.instruction.name}({text(self.total)}, {text(self.left)}, {text(self.right)})"
 
@@ -116,7 +128,12 @@ class LoadMatrices(Intrinsic):
 
 @dataclass(frozen=True, slots=True)
 class FenceRegisters(Intrinsic):
-    """`wgmma.fence`: comes between the ordinary accesses to a register and an asynchronous product that uses it."""
+    """`wgmma.fence`: comes between the ordinary accesses to a register and an asynchronous product that uses it.
+
+    The hardware fences them all. `registers` tell code generation which accesses must not move past it.
+    """
+
+    registers: tuple[Buffer, ...] = ()
 
     def describe(self, text: Callable[[Expr], str]) -> str:
         return "fence registers"
@@ -146,9 +163,14 @@ class WaitForProducts(Intrinsic):
     """The team waits for all its groups but the latest `pending`.
 
     Until then nothing may write what a product reads, and only further products of its shape may touch its totals.
+    `registers` tell code generation which accesses must not move before it.
     """
 
     pending: int
+    registers: tuple[Buffer, ...] = ()
 
     def describe(self, text: Callable[[Expr], str]) -> str:
         return f"wait for products({self.pending})"
+
+
+MatrixStatement: TypeAlias = Product | LoadMatrices | FenceRegisters | FenceShared | CommitProducts | WaitForProducts

@@ -25,10 +25,10 @@ class GpuProgram(LinkedCode):
         if manifest.isa not in ARCHITECTURES:
             raise self._refusal("which this release does not know; upgrade Loopwright")
         try:
-            newest = max(devices(), key=lambda device: device.capability)
+            best = max(devices(), key=lambda device: (self._suits(device), device.capability))
         except TargetError as error:
             raise self._refusal(f"and {error}") from None
-        self._require_capability(newest)
+        self._require_capability(best)
         if (needed := _oldest_driver(artifact.ptx or "")) > driver().version:
             raise self._refusal(
                 f"and the NVIDIA driver is too old for its PTX: it supports CUDA {show_version(driver().version)},"
@@ -63,9 +63,15 @@ class GpuProgram(LinkedCode):
             return DeviceError(f"the kernel {self.manifest.name!r} failed: {driver().explain(-status)}")
         return super().error(status, details)
 
+    def _suits(self, device: Device) -> bool:
+        needed = ARCHITECTURES[self.manifest.isa].capability
+        return device.capability == needed if self.manifest.architecture_specific else device.capability >= needed
+
     def _require_capability(self, device: Device) -> None:
         if device.capability < ARCHITECTURES[self.manifest.isa].capability:
             raise self._refusal(f"and {device} is older; build it again with the target 'cuda'")
+        if not self._suits(device):
+            raise self._refusal(f"with wgmma instructions, which {device} lacks; tune it again with the target 'cuda'")
 
     def _refusal(self, cause: str) -> ArtifactError:
         return ArtifactError(f"the kernel {self.manifest.name!r} was built for {self.manifest.isa}, {cause}")

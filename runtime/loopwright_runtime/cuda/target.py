@@ -52,6 +52,8 @@ class GpuTarget:
     l2_bytes: int = 4 << 20
     device: int | None = None
     """Its number, if it is one of this machine's GPUs."""
+    is_newer_than_isa: bool = False
+    """That GPU then lacks the instructions that only `isa` has, and a search should not offer them."""
 
     @property
     def threads(self) -> int:

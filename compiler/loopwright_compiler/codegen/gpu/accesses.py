@@ -4,13 +4,21 @@ from collections.abc import Callable, Iterator
 
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import Buffer, Expr, Fold, Load
+from loopwright_compiler.ir.matrix import Product
 from loopwright_compiler.ir.stmt import Copy, Stmt, Store
 from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.language.tree import INDEX
 
 
 def all_nodes(root: Stmt) -> Iterator[Expr]:
-    return nodes([expr for part in stmt.statements(root) for expr in stmt.expressions(part)])
+    """Those that get code. Of a product, that is only what it is fed."""
+    return nodes([expr for part in stmt.statements(root) for expr in _evaluated(part)])
+
+
+def _evaluated(statement: Stmt) -> tuple[Expr, ...]:
+    if isinstance(statement, Product) and statement.feeds:
+        return statement.feeds.expressions
+    return stmt.expressions(statement)
 
 
 def accesses(root: Stmt) -> list[tuple[Buffer, tuple[Expr, ...]]]:

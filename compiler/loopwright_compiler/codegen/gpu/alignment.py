@@ -6,9 +6,9 @@ from math import gcd, prod
 from typing import Final
 
 from loopwright_compiler.codegen.gpu.accesses import accesses
-from loopwright_compiler.codegen.lanes import position_in
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import ONE, Buffer, Const, Expr, Op, Sum, Terms, Var
+from loopwright_compiler.ir.positions import position_in
 from loopwright_compiler.ir.stmt import For, Let, Stmt
 
 WIDEST_ACCESS: Final = 16

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from loopwright_compiler.codegen.gpu.alignment import Alignment
 from loopwright_compiler.codegen.gpu.kernels import Kernel
-from loopwright_compiler.codegen.gpu.shared import SHARED_ALIGNMENT
 from loopwright_compiler.codegen.gpu.statements import MOST_BLOCKS, SHARED_MEMORY, Signature, ThreadEmitter
 from loopwright_compiler.codegen.gpu.values import AMPERE
 from loopwright_compiler.codegen.gpu.widths import Widths
@@ -13,18 +12,18 @@ from loopwright_compiler.codegen.lanes import Storage
 from loopwright_compiler.codegen.text import Module
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import TRUE, Buffer, Expr
-from loopwright_compiler.ir.stmt import (
-    Allocate,
-)
+from loopwright_compiler.ir.matrix import Product
+from loopwright_compiler.ir.stmt import Allocate
 from loopwright_compiler.pipeline.stage import Pipeline
 from loopwright_runtime.cuda.target import Architecture
 from loopwright_runtime.target import InstructionSet
 
 
-def instruction_set(architecture: Architecture) -> InstructionSet:
-    """LLVM picks the oldest version of PTX that has the architecture, which the most drivers can load."""
+def instruction_set(architecture: Architecture, *, is_specific: bool = False) -> InstructionSet:
+    """Code that `is_specific` may use the instructions that later architectures lack, and runs on no other."""
     features = (AMPERE,) if architecture.capability >= 80 else ()
-    return InstructionSet(architecture.name, "nvptx64-nvidia-cuda", f"sm_{architecture.capability}", features, 16, 0)
+    name = f"sm_{architecture.capability}{'a' * is_specific}"
+    return InstructionSet(architecture.name, "nvptx64-nvidia-cuda", name, features, 16, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +44,20 @@ class DeviceCode:
     """
 
     def __init__(self, architecture: Architecture, prefix: str) -> None:
-        self._prefix, self.isa = prefix, instruction_set(architecture)
+        self._architecture, self._prefix = architecture, prefix
         self._usual, self._general = Module(), Module()
+        self._shared_alignment = 1
+        self.is_specific = False
+
+    @property
+    def isa(self) -> InstructionSet:
+        return instruction_set(self._architecture, is_specific=self.is_specific)
 
     def add(
         self, kernel: Kernel, outer: Mapping[Buffer, Storage], pipeline: Pipeline
     ) -> tuple[Signature, list[Version]]:
+        self._shared_alignment = max(self._shared_alignment, kernel.shared.alignment)
+        self.is_specific |= any(isinstance(part, Product) and part.described for part in stmt.statements(kernel))
         buffers = sorted(stmt.free_buffers(kernel), key=lambda buffer: buffer.id)
         shapes = {buffer: outer[buffer].shape for buffer in buffers}
         variables = stmt.free_variables(kernel).union(*[e.variables for shape in shapes.values() for e in shape])
@@ -82,7 +89,7 @@ class DeviceCode:
         return "\n\n".join(
             [
                 f'target triple = "{self.isa.triple}"',
-                f"{SHARED_MEMORY.name} = external addrspace(3) global [0 x i8], align {SHARED_ALIGNMENT}",
+                f"{SHARED_MEMORY.name} = external addrspace(3) global [0 x i8], align {self._shared_alignment}",
                 *self._usual.definitions,
                 *self._general.definitions,
                 *(self._usual.declarations | self._general.declarations),

@@ -89,7 +89,7 @@ class _Planner:
 
     def _kernel(self, launch: Launch) -> Kernel:
         facts = facts_inside(launch, self._facts)
-        reductions = Reductions(launch.block, self._numbering, facts)
+        reductions = Reductions(launch.block, self._numbering, facts, self._architecture.capability)
         body = _spelled_out(launch.body, facts, reductions, repeats=False)
         return Kernel(launch.grid, launch.block, *lay_out(body, self._facts))
 

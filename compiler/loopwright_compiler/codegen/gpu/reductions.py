@@ -34,6 +34,7 @@ from loopwright_compiler.ir.stmt import (
 from loopwright_compiler.lower.tidy import tidy
 from loopwright_compiler.pipeline.stage import Numbering
 from loopwright_runtime.cuda.target import MOST_THREADS_PER_BLOCK, WARP
+from loopwright_runtime.dtypes import F32
 
 _MOST_EXCHANGED_BYTES: Final = 8 << 10
 _MOST_READ_IN_TURN: Final = 4
@@ -80,8 +81,9 @@ class _Team:
 class Reductions:
     """Spells out the reductions of one launch."""
 
-    def __init__(self, shape: tuple[Expr, ...], numbering: Numbering, facts: Facts) -> None:
+    def __init__(self, shape: tuple[Expr, ...], numbering: Numbering, facts: Facts, capability: int) -> None:
         self._shape, self._numbering, self._facts = shape, numbering, facts
+        self._has_float_extremes = capability >= 80
         self._thread, self._threads = _numbered(THREAD_INDICES, shape), build.product(shape)
         self._lane = self._thread % WARP
         is_whole = self._threads % WARP is ZERO
@@ -91,6 +93,9 @@ class Reductions:
         """The group's elements share their barriers. `repeats` says that it is inside a loop."""
         first = group[0]
         states = [tuple([Load(buffer, part.indices) for buffer in part.buffers]) for part in group]
+        if first.width:
+            run = _Team(slice(1), THREAD_INDICES[0] % first.width, Const(first.width), ONE)
+            return tidy(self._within_warp(run, states, first.reducer), self._facts)
         steps = [self._along(team, states, first.reducer, repeats) for team in self._teams(first.axes)]
         return tidy(block(steps), self._facts)
 
@@ -142,7 +147,7 @@ class Reductions:
 
     def _within_warp(self, team: _Team, states: list[State], reducer: Reducer) -> Stmt:
         gather = self._gather(team, states, reducer)
-        if team.is_regular and _is_symmetric(reducer):
+        if team.is_regular and _is_symmetric(reducer, has_float_extremes=self._has_float_extremes):
             return gather
         first = self._lane - team.member * team.stride
         return block([gather, _store(states, self._shuffled("shuffle_from", states, first))])
@@ -197,11 +202,18 @@ def _allocated(states: list[State], shape: tuple[Expr, ...], scope: Scope, body:
     return body
 
 
-def _is_symmetric(reducer: Reducer) -> bool:
-    """Whether swapping its operands changes no bit, so that a butterfly leaves the same total in every lane."""
+def _is_symmetric(reducer: Reducer, *, has_float_extremes: bool) -> bool:
+    """Whether swapping its operands changes no bit, so that a butterfly leaves the same total in every lane.
+
+    The instructions for the least and the greatest `f32`, where there are those, order the zeros and have one NaN.
+    """
     return all(
         isinstance(formula, Op)
         and set(formula.children) == {left, right}
-        and (formula.name in ("add", "mul") or (formula.name in _SYMMETRIC_ON_INTEGERS and not left.dtype.is_float))
+        and (
+            formula.name in ("add", "mul")
+            or (formula.name in _SYMMETRIC_ON_INTEGERS and not left.dtype.is_float)
+            or (formula.name in ("min", "max") and left.dtype is F32 and has_float_extremes)
+        )
         for formula, left, right in zip(reducer.combine, reducer.left, reducer.right, strict=True)
     )

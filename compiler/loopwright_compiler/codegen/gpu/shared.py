@@ -9,10 +9,13 @@ from typing import Final, TypeAlias
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import ZERO, Buffer, Expr
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.matrix import Product
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import Allocate, Barrier, Block, For, Produce, Stmt
 
-SHARED_ALIGNMENT: Final = 16
+_LEAST_ALIGNMENT: Final = 16
+_PATTERN_ALIGNMENT: Final = 1024
+"""The hardware swizzles by the bits of an address, so a buffer that it swizzles starts where the pattern does."""
 _WORTH_SAVING: Final = 16 << 10
 """Using a dead buffer's bytes again costs a barrier. Up to this size, saving them would not fit more blocks."""
 
@@ -24,13 +27,14 @@ class SharedMemory:
     shapes: Mapping[Buffer, tuple[Expr, ...]]
     offsets: Mapping[Buffer, Expr]
     size: Expr
+    alignment: int
 
 
 def lay_out(body: Stmt, facts: Facts) -> tuple[Stmt, SharedMemory]:
     """Returns the body with the barriers that the layout needs."""
     shapes = {s.buffer: s.shape for s in stmt.statements(body) if isinstance(s, Allocate) and s.scope == "shared"}
     sizes = {
-        buffer: build.ceil_divide(build.product(shape) * buffer.dtype.bytes, SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+        buffer: build.ceil_divide(build.product(shape) * buffer.dtype.bytes, _LEAST_ALIGNMENT) * _LEAST_ALIGNMENT
         for buffer, shape in shapes.items()
     }
     is_small = len(sizes) < 2 or facts.upper(build.linear([(size, 1) for size in sizes.values()])) <= _WORTH_SAVING
@@ -42,9 +46,10 @@ def lay_out(body: Stmt, facts: Facts) -> tuple[Stmt, SharedMemory]:
         return lives[one][0] <= lives[other][1] and lives[other][0] <= lives[one][1]
 
     offsets, ends = dict[Buffer, Expr](), dict[Buffer, Expr]()
-    for buffer, size in sizes.items():
+    aligned = _aligned_buffers(body)
+    for buffer, size in sorted(sizes.items(), key=lambda item: item[0] not in aligned):
         taken = [(offsets[other], ends[other]) for other in ends if coexist(other, buffer)]
-        offsets[buffer] = _first_gap(taken, size, facts)
+        offsets[buffer] = _first_gap(taken, size, _PATTERN_ALIGNMENT if buffer in aligned else 1, facts)
         ends[buffer] = offsets[buffer] + size
     overlaid = {
         buffer
@@ -53,15 +58,20 @@ def lay_out(body: Stmt, facts: Facts) -> tuple[Stmt, SharedMemory]:
         for buffer in (one, other)
     }
     total = simplify(build.maximum(ZERO, *ends.values()), facts)
-    return _fenced(body, overlaid) if overlaid else body, SharedMemory(shapes, offsets, total)
+    memory = SharedMemory(shapes, offsets, total, _PATTERN_ALIGNMENT if aligned else _LEAST_ALIGNMENT)
+    return _fenced(body, overlaid) if overlaid else body, memory
+
+
+def _aligned_buffers(body: Stmt) -> set[Buffer]:
+    return {buffer for part in stmt.statements(body) if isinstance(part, Product) for buffer in part.described}
 
 
 def _are_apart(one: Span, other: Span, facts: Facts) -> bool:
     return facts.at_most(one[1], other[0]) or facts.at_most(other[1], one[0])
 
 
-def _first_gap(taken: list[Span], size: Expr, facts: Facts) -> Expr:
-    starts = [ZERO, *[end for _, end in taken]]
+def _first_gap(taken: list[Span], size: Expr, alignment: int, facts: Facts) -> Expr:
+    starts = [ZERO, *[build.ceil_divide(end, alignment) * alignment for _, end in taken]]
     free = (start for start in starts if all(_are_apart((start, start + size), span, facts) for span in taken))
     return next(free, build.maximum(*starts))
 

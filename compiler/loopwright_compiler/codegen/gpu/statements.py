@@ -5,19 +5,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Final
 
-from loopwright_compiler.codegen.gpu import copies, warp
+from loopwright_compiler.codegen.gpu import copies, matrices, warp
 from loopwright_compiler.codegen.gpu.accesses import accesses, all_nodes, steady_parts
 from loopwright_compiler.codegen.gpu.alignment import Alignment
 from loopwright_compiler.codegen.gpu.kernels import Kernel
 from loopwright_compiler.codegen.gpu.values import ThreadValues
 from loopwright_compiler.codegen.gpu.widths import Widths
 from loopwright_compiler.codegen.invariants import changed_buffers
-from loopwright_compiler.codegen.lanes import Storage, position_in
+from loopwright_compiler.codegen.lanes import Storage
 from loopwright_compiler.codegen.statements import Emitter, Lease
 from loopwright_compiler.codegen.text import Module, Value, integer, memory_type
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Buffer, Const, Expr, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.matrix import MatrixStatement
+from loopwright_compiler.ir.positions import position_in
 from loopwright_compiler.ir.stmt import (
     BLOCK_INDICES,
     THREAD_INDICES,
@@ -167,6 +169,8 @@ class ThreadEmitter(Emitter):
             case Wait(pending):
                 copies.wait(self.function, pending)
                 values.forget(*self._kernel.shared.offsets)
+            case _ if isinstance(statement, MatrixStatement):
+                matrices.emit(values, statement)
             case _:
                 super().emit(statement)
 
