@@ -6,6 +6,7 @@ another site gives itself away by its Origin, or by its Host if it pointed its o
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Final
 
 from starlette.datastructures import Headers
@@ -19,6 +20,9 @@ from loopwright_store import DatabaseError
 
 PROBES: Final = frozenset({"/healthz", "/readyz"})
 """Open to all, since load balancers and container engines send no token. They tell only yes or no."""
+
+_STATIC_FILES: Final = "/static/"
+"""Open too, as is the page at `/`. They are the same for everyone, and fetch their data like any other client."""
 
 _LOCAL_HOSTS: Final = ("localhost", "127.0.0.1", "::1")
 _AUTHORITY: Final = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[^:\[\]]+))(?::[0-9]*)?")
@@ -35,6 +39,7 @@ class Guard:
         if scope["type"] != "lifespan":
             try:
                 scope["user"] = await self._admit(scope)
+                scope["is_still_admitted"] = partial(self._would_admit, scope)
             except Refusal as refusal:
                 app = problems.refused(refusal)
             except DatabaseError as error:
@@ -43,7 +48,7 @@ class Guard:
 
     async def _admit(self, scope: Scope) -> Caller | None:
         headers = Headers(scope=scope)
-        if scope["path"] in PROBES:
+        if scope["path"] in (*PROBES, "/") or scope["path"].startswith(_STATIC_FILES):
             # In this order, so that a probe from this machine is answered while the database is down.
             if (objection := self._objection(scope, headers)) and not await self.keyring.is_required():
                 raise objection
@@ -53,6 +58,14 @@ class Guard:
         if objection := self._objection(scope, headers):
             raise objection
         return LOCAL_USER
+
+    async def _would_admit(self, scope: Scope) -> bool:
+        """For a stream, which may outlast its token, or the time when none was needed."""
+        try:
+            await self._admit(scope)
+        except Refusal:
+            return False
+        return True
 
     async def _bearer(self, headers: Headers) -> Caller:
         scheme, _, secret = headers.get("authorization", "").strip().partition(" ")

@@ -46,6 +46,10 @@ class Refusal(HTTPException):
         self.members = members
 
 
+class NothingLeftError(Exception):
+    """A stream has no more events. The answer is a 204, which tells a browser to stop connecting again."""
+
+
 def respond(status: int, detail: str, headers: Mapping[str, str] | None = None, **members: Any) -> Response:
     if len(detail) > _DETAIL_CHARACTERS:  # It may quote any part of the request.
         detail = f"{detail[: _DETAIL_CHARACTERS // 2]} ... {detail[-_DETAIL_CHARACTERS // 2 :]}"
@@ -67,6 +71,7 @@ def unavailable(error: DatabaseError) -> Response:
 
 def install(app: FastAPI) -> None:
     app.exception_handler(Refusal)(_refusal)
+    app.exception_handler(NothingLeftError)(_nothing_left)
     app.exception_handler(HTTPException)(_routing_error)
     app.exception_handler(RequestValidationError)(_invalid_request)
     app.exception_handler(OperatorError)(_bad_operator)
@@ -78,6 +83,10 @@ def install(app: FastAPI) -> None:
 
 async def _refusal(_: Request, error: Refusal) -> Response:
     return refused(error)
+
+
+async def _nothing_left(_: Request, __: NothingLeftError) -> Response:
+    return Response(status_code=204)
 
 
 async def _routing_error(request: Request, error: HTTPException) -> Response:

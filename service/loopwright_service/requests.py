@@ -25,8 +25,8 @@ from loopwright_service import limits
 from loopwright_store import JobState, Outcome
 
 GPU_TARGETS: Final = ("cuda", *ARCHITECTURES)
+TARGETS: Final = ("cpu", *INSTRUCTION_SETS, *GPU_TARGETS)
 
-_TARGETS: Final = ("cpu", *INSTRUCTION_SETS, *GPU_TARGETS)
 _INT64_MAX: Final = (1 << 63) - 1
 
 
@@ -61,11 +61,11 @@ Bound = Annotated[int | float, BeforeValidator(_bound)]
 Range = Annotated[list[Bound], Field(min_length=2, max_length=2), AfterValidator(_ordered)]
 
 
-class _Body(BaseModel):
+class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
 
-class WeightedRange(_Body):
+class WeightedRange(Body):
     """Both ends are included."""
 
     min: Count
@@ -78,7 +78,7 @@ GivenSize = Annotated[Size, PlainValidator(_size, json_schema_input_type=Count |
 Source = Annotated[str, AfterValidator(library.expand)]
 
 
-class NewOperator(_Body):
+class NewOperator(Body):
     source: Source = Field(description="The operator's text, or `lib:NAME`.")
 
 
@@ -88,14 +88,14 @@ class SearchSettings(BaseModel):
     stop_early: bool = Field(True, description="Whether to end before the budget once nothing has improved for long.")
 
 
-class KernelKey(_Body):
+class KernelKey(Body):
     """What identifies a kernel."""
 
     source: Source | None = Field(None, description="The operator's text, or `lib:NAME`.")
     operator: Name | None = Field(None, description="Instead of `source`, the id of a posted operator.")
     sizes: dict[Identifier, GivenSize] = Field({}, description="A number or a range for each size without a default.")
     target: str = Field(
-        "cpu", description="An instruction set, or `cpu` or `cuda` for the workers' own.", examples=[*_TARGETS]
+        "cpu", description="An instruction set, or `cpu` or `cuda` for the workers' own.", examples=[*TARGETS]
     )
     chip: Name | None = Field(None, description="The chip model whose kernels are preferred; by default the workers'.")
     threads: int | None = Field(None, ge=1, le=limits.THREADS, description="For CPUs; by default the workers'.")
@@ -107,8 +107,8 @@ class KernelKey(_Body):
     @field_validator("target")
     @classmethod
     def _known_target(cls, target: str) -> str:
-        if target not in _TARGETS:
-            raise ValueError(f"cannot tune for {target!r}; choose one of {', '.join(_TARGETS)}")
+        if target not in TARGETS:
+            raise ValueError(f"cannot tune for {target!r}; choose one of {', '.join(TARGETS)}")
         return target
 
     @field_validator("numerics")
@@ -175,7 +175,7 @@ class Rollback(KernelKey):
     artifact: Sha256 | None = Field(None, description="One of the key's winners; by default that before the present.")
 
 
-class NewRevocation(_Body):
+class NewRevocation(Body):
     artifact: Sha256 | None = None
     compiler_version: Annotated[Name, BeforeValidator(_trimmed)] | None = None
     reason: str = Field(min_length=1, max_length=1000, description="Shown to all who ask for it later.")
@@ -196,6 +196,8 @@ class Paging(BaseModel):
 
 class JobFilter(Paging):
     state: JobState | None = None
+    target: Name | None = Field(None, description="An instruction set, or `cpu` or `cuda` for all of that kind.")
+    name: Name | None = Field(None, description="Any part of the operator's name, in either case.")
     operator: Name | None = Field(None, description="An operator's id.")
 
 

@@ -7,7 +7,7 @@ from loopwright_compiler.language import tree
 from loopwright_runtime.errors import ScheduleError
 from loopwright_service import answers, sources
 from loopwright_service.fleet import Fleet
-from loopwright_store import Job, Key, Page, Revocation, Trial, Winner, Worker
+from loopwright_store import Job, Key, Page, Revocation, Store, Trial, Winner, Worker
 
 
 def operator(source: str) -> answers.Operator:
@@ -33,7 +33,7 @@ def job(record: Job, fleet: Fleet, source: str | None = None) -> answers.Job:
         schedule = sources.in_names_of(source, record.best.schedule)
         best = answers.Best(artifact=record.best.artifact, seconds=record.best.seconds, schedule=schedule)
     return answers.Job(
-        **_key(record.key),
+        **keyed(record.key),
         **record.search,
         id=record.id,
         name=name,
@@ -62,6 +62,18 @@ def job(record: Job, fleet: Fleet, source: str | None = None) -> answers.Job:
         started_at=record.started_at,
         finished_at=record.finished_at,
     )
+
+
+def whole_job(store: Store, record: Job) -> answers.Job:
+    return signed(store, [job(record, Fleet.read(store))])[0]
+
+
+def signed(store: Store, jobs: list[answers.Job]) -> list[answers.Job]:
+    if bests := [each.best for each in jobs if each.best]:
+        signatures = store.signatures.of(best.artifact for best in bests)
+        for best in bests:
+            best.signature = signatures.get(best.artifact)
+    return jobs
 
 
 def trial(record: Trial, source: str) -> answers.Trial:
@@ -120,7 +132,7 @@ def _tensor(tensor: tree.Tensor) -> answers.Tensor:
 
 
 def _stored(record: Winner, source: str) -> dict[str, Any]:
-    return _key(record.key) | {
+    return keyed(record.key) | {
         "artifact": record.artifact,
         "seconds": record.seconds,
         "schedule": sources.in_names_of(source, record.schedule),
@@ -133,7 +145,7 @@ def _stored(record: Winner, source: str) -> dict[str, Any]:
     }
 
 
-def _key(key: Key) -> dict[str, Any]:
+def keyed(key: Key) -> dict[str, Any]:
     return {
         "operator": key.operator,
         "sizes": {

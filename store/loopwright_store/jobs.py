@@ -47,13 +47,24 @@ class Jobs:
             return None if row is None else job_record(row)
 
     def page(
-        self, *, state: JobState | None = None, operator: str | None = None, cursor: int | None = None, limit: int = 100
+        self,
+        *,
+        state: JobState | None = None,
+        operator: str | None = None,
+        target: str | None = None,
+        name: str | None = None,
+        cursor: int | None = None,
+        limit: int = 100,
     ) -> Page[Job]:
-        """Newest first."""
+        """Newest first. `name` is any part of one, in either case."""
         filters = ((JobRow.operator_id, operator), (JobRow.state, state))
         query = newest_first(select(JobRow), JobRow.serial, filters).limit(limit + 1)
         if cursor is not None:
             query = query.where(JobRow.serial < cursor)
+        if target is not None:
+            query = query.where(JobRow.key.has(keys.is_for(target)))
+        if name is not None:
+            query = query.where(JobRow.name.icontains(name, autoescape=True))
         with self._database.read() as session:
             rows = session.scalars(query).all()
             return Page(tuple(map(job_record, rows[:limit])), rows[limit - 1].serial if len(rows) > limit else None)
@@ -62,6 +73,14 @@ class Jobs:
         """The job's sample inputs, as they were given."""
         with self._database.read() as session:
             return session.scalar(select(SampleRow.data).join(JobRow).where(JobRow.id == job_id))
+
+    def extend(self, job_id: str, seconds: float, most_seconds: float) -> Job | None:
+        """Add to a live job's budget, up to `most_seconds` in all. One that has ended stays as it is."""
+        with self._database.write() as session:
+            row = lock(session, job_id)
+            if row is not None and row.state in LIVE_STATES:
+                row.budget_seconds = max(row.budget_seconds, min(row.budget_seconds + seconds, most_seconds))
+            return None if row is None else job_record(row)
 
     def cancel(self, job_id: str) -> Job | None:
         """End a live job at once, keeping its trials and winners. One that has ended stays as it is."""
@@ -80,14 +99,12 @@ def submit(session: Session, request: JobRequest, most_queued: int | None = None
     key = request.key
     sample = _sample_digest(request)
     request_digest = _request_digest(key, request.ranges, sample, request.search, request.starts)
-    priority = max(-PRIORITY_LIMIT, min(request.priority, PRIORITY_LIMIT))
+    priority = bounded(request.priority)
     weights = {name: sorted(pairs.items()) for name, pairs in request.weights.items()}
     if row := _live_job(session, request_digest):
         row.budget_seconds = max(row.budget_seconds, request.budget_seconds)
         row.weights = {**row.weights, **weights}
-        if priority > row.priority:
-            row.priority = priority
-            turns.move(session, row, row.state)
+        hasten(session, row, priority)
         return row
     if most_queued is not None and _count_queued(session, request.owner) >= most_queued:
         raise QueueFullError(f"the limit of {most_queued} queued jobs is reached; wait for some, or cancel them")
@@ -126,6 +143,17 @@ def submit(session: Session, request: JobRequest, most_queued: int | None = None
     session.flush()
     turns.move(session, row, "queued")
     return row
+
+
+def bounded(priority: int) -> int:
+    return max(-PRIORITY_LIMIT, min(priority, PRIORITY_LIMIT))
+
+
+def hasten(session: Session, row: JobRow, priority: int) -> None:
+    """Raise the priority of a live job, whose row is locked."""
+    if priority > row.priority:
+        row.priority = priority
+        turns.move(session, row, row.state)
 
 
 def is_open_for(hardware: Hardware) -> ColumnElement[bool]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, TypeAlias
 
-from sqlalchemy import ColumnElement, Executable, and_, bindparam, select
+from sqlalchemy import ColumnElement, Executable, and_, bindparam, or_, select
 from sqlalchemy.orm import Session
 
 from loopwright_store.key import Key
@@ -16,6 +16,11 @@ Run: TypeAlias = Callable[[Executable, Mapping[str, Any]], Iterable[Any]]
 _SPREADS: Final = select(SpreadRow.operator_id, SpreadRow.names).where(
     SpreadRow.operator_id.in_(bindparam("operators", expanding=True))
 )
+
+
+def is_for(target: str) -> ColumnElement[bool]:
+    """`target` is an instruction set, or a whole family of them."""
+    return or_(KeyRow.isa == target, KeyRow.isa.startswith(f"{target}:", autoescape=True))
 
 
 def is_key(key: Key) -> ColumnElement[bool]:

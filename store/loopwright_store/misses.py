@@ -14,7 +14,7 @@ from loopwright_store.errors import QueueFullError
 from loopwright_store.key import Key
 from loopwright_store.models.jobs import IS_LIVE, JobRow
 from loopwright_store.models.kernels import KeyRow, MissRow
-from loopwright_store.records import Job, JobRequest
+from loopwright_store.records import LIVE_STATES, Job, JobRequest
 
 MOST_MISS_JOBS: Final = 64
 """Live jobs that misses have queued for one operator, with the same constants, numerics and hardware."""
@@ -46,6 +46,8 @@ class Misses:
     ) -> Job:
         """The job to wait for. Without `widen` it has the request's very sizes; otherwise any that cover them.
 
+        A live job that is shared gets the request's priority, if that is higher.
+
         A job that failed is the answer for `retry_seconds`, and twice as long after each further failure. Raises
         `QueueFullError` at the owner's cap, or at that on an operator's misses.
         """
@@ -57,13 +59,16 @@ class Misses:
                 if row and not exact and _failed_for_its_breadth(session, row, request.key):
                     exact = True
                     continue
-                if row:
+                if row and not _is_too_patient(session, row, request):
                     return jobs.job_record(row)
                 earlier = _earlier_misses(session, request.key)
             # Widening consults the compiler, which is too slow to do under a lock.
             chosen = widen(earlier) if widen and not exact else request
             with self._database.write() as session:
                 if row := _answering_job(session, request, retry_seconds, exact):
+                    if _is_too_patient(session, row, request):
+                        session.refresh(row, with_for_update={"of": JobRow})
+                        jobs.hasten(session, row, jobs.bounded(request.priority))
                     return jobs.job_record(row)
                 if exact or _earlier_misses(session, request.key) == earlier:
                     return jobs.job_record(_queue(session, request.key, chosen, most_queued))
@@ -105,6 +110,13 @@ def _answering_job(session: Session, request: JobRequest, retry_seconds: float, 
     if latest and time - (latest.finished_at or 0.0) < retry_seconds * 2 ** min(len(failed) - 1, 4):
         return latest
     return None
+
+
+def _is_too_patient(session: Session, row: JobRow, request: JobRequest) -> bool:
+    """A storm's range is background work for ordinary misses, so only one that asks for haste raises it."""
+    if row.state not in LIVE_STATES or jobs.bounded(request.priority) <= row.priority:
+        return False
+    return request.priority > 0 or not session.scalar(select(MissRow.widened).filter_by(job_id=row.id))
 
 
 def _failed_for_its_breadth(session: Session, row: JobRow, key: Key) -> bool:

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Final, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Final, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from loopwright_store.key import Hardware, Key
 
 JobState: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Outcome: TypeAlias = Literal["measured", "wrong", "crashed", "timed_out", "refused"]
 Ending: TypeAlias = Literal["budget", "converged", "exhausted"]
+Basis: TypeAlias = Literal["measured", "rated"]
 WinnerState: TypeAlias = Literal["present", "replaced", "revoked"]
 
 LIVE_STATES: Final = ("queued", "running")
@@ -160,6 +161,18 @@ class Trial:
     result: TrialResult
 
 
+class TrialPoint(NamedTuple):
+    """As much of a trial as a chart needs. A job may have very many."""
+
+    number: int
+    elapsed_seconds: float
+    outcome: Outcome
+    seconds: float | None
+    relative_time: float | None
+    knob: str | None
+    """The value of the one knob that was asked for."""
+
+
 @dataclass(frozen=True, slots=True)
 class Challenger:
     """A verified kernel. `artifact` is the bytes of its `.lwk`; `evidence` says, in JSON, how it was checked."""
@@ -197,6 +210,20 @@ class Precedent:
 
     key: Key
     knobs: Mapping[str, int | str]
+
+
+@dataclass(frozen=True, slots=True)
+class Peak:
+    """Of f32 arithmetic, and of reading. `bandwidths` are bytes a second, by the bytes that are read over and over."""
+
+    basis: Basis
+    operations_per_second: float
+    bandwidths: Mapping[int, float]
+
+    def bytes_per_second(self, footprint: int) -> float:
+        """The most that data of this size can hope for. Less data fits a nearer cache, so it rounds down."""
+        start = max((size for size in self.bandwidths if size <= footprint), default=0)
+        return max(rate for size, rate in self.bandwidths.items() if size >= start)
 
 
 @dataclass(frozen=True, slots=True)

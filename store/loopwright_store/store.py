@@ -13,6 +13,7 @@ from loopwright_store.holds import Holds
 from loopwright_store.jobs import Jobs
 from loopwright_store.misses import Misses
 from loopwright_store.operators import Operators
+from loopwright_store.peaks import Peaks
 from loopwright_store.queue import Queue
 from loopwright_store.rebuilds import Rebuilds
 from loopwright_store.revocations import Revocations
@@ -50,6 +51,7 @@ class Store:
         self.rebuilds = Rebuilds(self._database)
         self.artifacts = Artifacts(self._database)
         self.workers = Workers(self._database)
+        self.peaks = Peaks(self._database)
         self.tokens = Tokens(self._database)
         self.signatures = Signatures(self._database)
         self.census = Census(self._database)

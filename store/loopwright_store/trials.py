@@ -1,8 +1,9 @@
 """Trials, each saved as it ends."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, and_, func, literal, select
+from sqlalchemy import ColumnElement, and_, func, literal, null, select
 
 from loopwright_store import keys, leases
 from loopwright_store.database import Database
@@ -10,7 +11,7 @@ from loopwright_store.key import Key
 from loopwright_store.models.base import SERIAL, storable
 from loopwright_store.models.jobs import TrialRow
 from loopwright_store.models.kernels import KeyRow
-from loopwright_store.records import Lease, Outcome, Page, Trial, TrialResult
+from loopwright_store.records import Lease, Outcome, Page, Trial, TrialPoint, TrialResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +54,21 @@ class Trials:
         with self._database.read() as session:
             rows = session.scalars(query.order_by(TrialRow.number).limit(limit + 1)).all()
             return Page(tuple(map(_record, rows[:limit])), rows[limit - 1].number if len(rows) > limit else None)
+
+    def points(self, job_id: str, knob: str | None = None) -> list[TrialPoint]:
+        """All of a job's trials, in order."""
+        trial = TrialRow.__table__.c
+        value = null() if knob is None else trial.knobs[knob].as_string()
+        query = select(trial.number, trial.elapsed_seconds, trial.outcome, trial.seconds, trial.relative_time, value)
+        rows = self._database.query(query.where(trial.job_id == job_id).order_by(trial.number))
+        return list(map(TrialPoint._make, rows))
+
+    def knobs(self, job_id: str, limit: int) -> list[tuple[Mapping[str, int | str], float]]:
+        """Those of a job's latest trials that have a relative time, each with that time."""
+        trial = TrialRow.__table__.c
+        timed = trial.job_id == job_id, trial.outcome == "measured", trial.relative_time > 0
+        query = select(trial.knobs, trial.relative_time).where(*timed).order_by(trial.number.desc()).limit(limit)
+        return [(knobs, time) for knobs, time in self._database.query(query)]
 
     def history(self, key: Key, limit: int = 10_000) -> tuple[Trial, ...]:
         """The latest trials of all jobs with this key, oldest first. If it names a chip, only those run there."""

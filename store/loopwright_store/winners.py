@@ -15,7 +15,7 @@ from loopwright_store.key import Key
 from loopwright_store.models.access import SignatureRow
 from loopwright_store.models.base import moment
 from loopwright_store.models.jobs import JobRow, TrialRow
-from loopwright_store.models.kernels import ArtifactRow, KeyRow, WinnerRow
+from loopwright_store.models.kernels import ArtifactRow, KeyRow, OperatorRow, WinnerRow
 from loopwright_store.paging import Filter, newest_first
 from loopwright_store.records import Challenger, Lease, Page, Precedent, Winner
 from loopwright_store.succession import IS_PRESENT, IS_REVOKED
@@ -70,10 +70,26 @@ class Winners:
         return self._page(_ALL.where(keys.could_settle(key)), cursor, limit)
 
     def page(
-        self, *, operator: str | None = None, held: bool | None = None, cursor: int | None = None, limit: int = 100
+        self,
+        *,
+        operator: str | None = None,
+        held: bool | None = None,
+        target: str | None = None,
+        name: str | None = None,
+        cursor: int | None = None,
+        limit: int = 100,
     ) -> Page[Winner]:
-        """The present winners of all keys, latest first."""
-        return self._page(_PRESENT, cursor, limit, (WinnerRow.operator_id, operator), (WinnerRow.held, held))
+        """The present winners of all keys, latest first. `name` is any part of their operator's, in either case."""
+        query = _PRESENT if target is None else _PRESENT.where(keys.is_for(target))
+        if name is not None:
+            named = select(OperatorRow.id).where(OperatorRow.name.icontains(name, autoescape=True))
+            query = query.where(WinnerRow.operator_id.in_(named))
+        return self._page(query, cursor, limit, (WinnerRow.operator_id, operator), (WinnerRow.held, held))
+
+    def numbered(self, winner_id: int) -> Winner | None:
+        """Present or not."""
+        rows = self._database.query(_ALL.where(WinnerRow.id == winner_id))
+        return _record(rows[0]) if rows else None
 
     def precedents(self, key: Key, *, same_operator: bool, limit: int) -> tuple[Precedent, ...]:
         """The latest present winners on the key's instruction set: of its operator, or else of all the others."""

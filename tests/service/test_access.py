@@ -15,7 +15,9 @@ from loopwright_store.tokens import SCOPES, STALE_SECONDS, Tokens
 from tests.service.support import JOB, problem, tune
 
 # Load balancers and container engines send no token, and these tell only whether the service is up.
-OPEN = {("GET", "/healthz"), ("GET", "/readyz")}
+PROBES = {("GET", "/healthz"), ("GET", "/readyz")}
+# A browser sends none for a page, and these files are the same for everyone.
+OPEN = {*PROBES, ("GET", "/"), ("HEAD", "/"), ("GET", "/static/{path:path}")}
 
 # Any other route needs `read` to GET, and `admin` to do more.
 SCOPE_OF = {
@@ -24,7 +26,16 @@ SCOPE_OF = {
     ("POST", "/v1/jobs/{job_id}/cancel"): "submit",
     ("POST", "/v1/kernels/resolve"): "read",
     ("POST", "/v1/kernels/history"): "read",
+    ("POST", "/ui/check"): "submit",
+    ("POST", "/ui/jobs/{job_id}/longer"): "submit",
 }
+
+
+@pytest.fixture
+def client(store):
+    """Its streams end after one event."""
+    with TestClient(create_app(store, is_stopping=lambda: True)) as client:
+        yield client
 
 
 def routes(app):
@@ -35,7 +46,8 @@ def routes(app):
 
 def call(client, route, headers=None):
     method, template = route
-    return client.request(method, re.sub(r"\{\w+\}", "0" * 64, template), headers=headers, json={})
+    path = re.sub(r"\{\w+\}", "0" * 64, template).replace("{path:path}", "main.js")
+    return client.request(method, path, headers=headers, json={})
 
 
 def bearer(store, scope):
@@ -72,7 +84,7 @@ def test_the_schema_says_which_routes_need_a_token(client):
     paths = client.get("/openapi.json").json()["paths"]
     assert {
         (verb.upper(), path) for path in paths for verb in paths[path] if "security" not in paths[path][verb]
-    } == OPEN
+    } == PROBES
 
 
 def test_a_reader_gets_kernels_but_queues_nothing(client, store):
@@ -111,10 +123,10 @@ def test_nobody_is_let_in_while_the_tokens_cannot_be_read(client, store, monkeyp
         raise DatabaseError("no answer from db.internal")
 
     headers = bearer(store, "read")
-    assert client.get("/", headers=headers).status_code == 200
+    assert client.get("/ui/session", headers=headers).status_code == 200
     monkeypatch.setattr(Tokens, "all", fail)
     time.sleep(STALE_SECONDS)
-    assert "db.internal" not in problem(client.get("/", headers=headers), 503)["detail"]
+    assert "db.internal" not in problem(client.get("/ui/session", headers=headers), 503)["detail"]
     assert client.get("/healthz", headers={"Host": "tuner.test"}).status_code == 200
 
 
@@ -157,7 +169,7 @@ def test_a_known_token_costs_no_query(client, store, monkeypatch):
     headers, queries, read = bearer(store, "read"), [], Tokens.all
     monkeypatch.setattr("loopwright_service.keyring.STALE_SECONDS", 3600)
     monkeypatch.setattr(Tokens, "all", lambda tokens: queries.append(1) or read(tokens))
-    assert {client.get("/", headers=headers).status_code for _ in range(20)} == {200}
+    assert {client.get("/ui/session", headers=headers).status_code for _ in range(20)} == {200}
     assert len(queries) == 1
 
 

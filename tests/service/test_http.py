@@ -26,7 +26,7 @@ def test_the_probes_answer_and_readiness_follows_the_database(client, tmp_path):
 
 
 def test_the_schema_describes_errors_as_problem_documents(client):
-    schema = client.get(client.get("/").json()["schema"]).json()
+    schema = client.get("/openapi.json").json()
     operations = [operation for path in schema["paths"].values() for operation in path.values()]
     assert {"submit_job", "resolve_kernel", "get_artifact"} <= {operation["operationId"] for operation in operations}
     for operation in operations:

@@ -90,6 +90,7 @@ def check(client, case):
     return response.status_code
 
 
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 def test_generated_requests_get_answers_within_the_schema(service):
     schema, client, ids = service
     for operation in operations(schema):

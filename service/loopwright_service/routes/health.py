@@ -1,4 +1,4 @@
-"""Probes, metrics, and the front page."""
+"""Probes and metrics."""
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -27,8 +27,3 @@ def check_ready(store: TheStore) -> answers.Health:
 def get_metrics(_: Reader, request: Request) -> Response:
     """For Prometheus: this process's requests, and the fleet's queues, workers and jobs."""
     return Response(generate_latest(request.app.state.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-
-@router.get("/", include_in_schema=False)
-async def front_page(_: Reader, request: Request) -> dict[str, str]:
-    return {"name": request.app.title, "version": request.app.version, "schema": request.app.openapi_url}

@@ -1,19 +1,21 @@
 """Submitting, following and cancelling jobs."""
 
 import logging
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Annotated, Final
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Depends, Header, Query, Response
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from loopwright_service import admission, answers, limits, reading, views
 from loopwright_service.access import Reader, Submitter
 from loopwright_service.bodies import JsonRoute
+from loopwright_service.events import JobEvents
 from loopwright_service.fleet import Fleet
-from loopwright_service.problems import Refusal
 from loopwright_service.requests import JobFilter, NewJob, TrialFilter
-from loopwright_service.routes.state import TheStore
-from loopwright_store import Job, Store
+from loopwright_service.routes.state import TheJob, TheStore
+from loopwright_service.streams import TheStream
 
 _log: Final = logging.getLogger("loopwright.service")
 
@@ -40,51 +42,47 @@ def submit_job(
     _log.info("job %s is submitted for %s", job.id, job.name, extra={"job": job.id, "token": caller.id})
     admission.warn_if_stranded(job, fleet)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
-    return _signed(store, [views.job(job, fleet, request.source)])[0]
+    return views.signed(store, [views.job(job, fleet, request.source)])[0]
 
 
 @router.get("")
 def list_jobs(_: Reader, query: Annotated[JobFilter, Query()], store: TheStore) -> answers.Jobs:
     """Newest first."""
-    page = store.jobs.page(state=query.state, operator=query.operator, cursor=query.cursor, limit=query.limit)
-    fleet = Fleet.read(store)
-    return answers.Jobs(items=_signed(store, [views.job(job, fleet) for job in page.items]), next=views.cursor(page))
+    page, fleet = store.jobs.page(**query.model_dump()), Fleet.read(store)
+    items = views.signed(store, [views.job(job, fleet) for job in page.items])
+    return answers.Jobs(items=items, next=views.cursor(page))
 
 
 @router.get("/{job_id}")
-def get_job(_: Reader, job_id: str, store: TheStore) -> answers.Job:
-    return _show(store, _found(store.jobs.get(job_id), job_id))
+def get_job(_: Reader, job: TheJob, store: TheStore) -> answers.Job:
+    return views.whole_job(store, job)
 
 
 @router.get("/{job_id}/trials")
-def list_trials(_: Reader, job_id: str, query: Annotated[TrialFilter, Query()], store: TheStore) -> answers.Trials:
+def list_trials(_: Reader, job: TheJob, query: Annotated[TrialFilter, Query()], store: TheStore) -> answers.Trials:
     """In the order in which they ended."""
-    job = _found(store.jobs.get(job_id), job_id)
     page = store.trials.page(job.id, outcome=query.outcome, cursor=query.cursor, limit=query.limit)
     return answers.Trials(items=[views.trial(trial, job.source) for trial in page.items], next=views.cursor(page))
 
 
+def _events(_: Reader, job: TheJob, store: TheStore, stream: TheStream) -> JobEvents:
+    return JobEvents(store, job, stream)
+
+
+@router.get(
+    "/{job_id}/events",
+    response_class=EventSourceResponse,
+    responses={204: {"description": "The job has ended, and the caller has had its last event."}},
+)
+async def follow_job(events: Annotated[JobEvents, Depends(_events)]) -> AsyncIterator[ServerSentEvent]:
+    """A `trial` event for each trial, in order, and a `job` event whenever the job has changed, until it has ended."""
+    async for event in events:
+        yield event
+
+
 @router.post("/{job_id}/cancel")
-def cancel_job(caller: Submitter, job_id: str, store: TheStore) -> answers.Job:
+def cancel_job(caller: Submitter, job: TheJob, store: TheStore) -> answers.Job:
     """Stop a job, and keep its best kernel so far. A job that has ended stays as it is."""
-    job = _found(store.jobs.cancel(job_id), job_id)
+    job = store.jobs.cancel(job.id) or job
     _log.info("job %s is asked to stop", job.id, extra={"job": job.id, "token": caller.id})
-    return _show(store, job)
-
-
-def _show(store: Store, job: Job) -> answers.Job:
-    return _signed(store, [views.job(job, Fleet.read(store))])[0]
-
-
-def _signed(store: Store, jobs: list[answers.Job]) -> list[answers.Job]:
-    if bests := [job.best for job in jobs if job.best]:
-        signatures = store.signatures.of(best.artifact for best in bests)
-        for best in bests:
-            best.signature = signatures.get(best.artifact)
-    return jobs
-
-
-def _found(job: Job | None, job_id: str) -> Job:
-    if job is None:
-        raise Refusal(404, f"there is no job {job_id!r}; GET {router.prefix} lists the jobs")
-    return job
+    return views.whole_job(store, job)

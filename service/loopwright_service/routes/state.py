@@ -4,7 +4,8 @@ from typing import Annotated, cast
 
 from fastapi import Depends, Request
 
-from loopwright_store import Store
+from loopwright_service.problems import Refusal
+from loopwright_store import Job, Store
 
 
 async def _store(request: Request) -> Store:
@@ -12,3 +13,14 @@ async def _store(request: Request) -> Store:
 
 
 TheStore = Annotated[Store, Depends(_store)]
+
+
+def _job(job_id: str, store: TheStore) -> Job:
+    job = store.jobs.get(job_id)
+    if job is None:
+        raise Refusal(404, f"there is no job {job_id!r}; GET /v1/jobs lists the jobs")
+    return job
+
+
+TheJob = Annotated[Job, Depends(_job)]
+"""Name it after the caller, whose scope is then checked first."""

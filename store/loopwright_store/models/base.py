@@ -14,7 +14,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import DeclarativeBase
 
-from loopwright_store.records import Ending, JobState, Outcome
+from loopwright_store.records import Basis, Ending, JobState, Outcome
 
 # SQLite numbers rows by itself only in a column declared as INTEGER, which has 64 bits there.
 SERIAL: Final = BigInteger().with_variant(Integer(), "sqlite")
@@ -48,4 +48,4 @@ class Base(DeclarativeBase):
             "ix": "ix_%(table_name)s_%(column_0_N_name)s",
         }
     )
-    type_annotation_map = {str: AnyText, float: Double, JobState: Text, Ending: Text, Outcome: Text}  # noqa: RUF012
+    type_annotation_map = {str: AnyText, float: Double} | dict.fromkeys((JobState, Ending, Outcome, Basis), Text)

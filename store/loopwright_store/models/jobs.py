@@ -15,7 +15,7 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from loopwright_store.models.base import SERIAL, Base
 from loopwright_store.models.kernels import KeyRow
-from loopwright_store.records import LIVE_STATES, Ending, JobState, Outcome
+from loopwright_store.records import LIVE_STATES, Basis, Ending, JobState, Outcome
 
 PRIORITY_LIMIT: Final = 500_000_000
 """Priorities are cut to this on either side, so that they fit a queue's 32 bits together with `urgent`."""
@@ -136,6 +136,17 @@ class WorkerRow(Base):
     started_at: Mapped[float]
     heartbeat_at: Mapped[float]
     expires_at: Mapped[float]
+
+
+class PeakRow(Base):
+    __tablename__ = "peaks"
+
+    isa: Mapped[str] = mapped_column(primary_key=True)
+    chip: Mapped[str] = mapped_column(primary_key=True)
+    threads: Mapped[int] = mapped_column(primary_key=True)
+    basis: Mapped[Basis]
+    operations_per_second: Mapped[float]
+    bandwidths: Mapped[list[tuple[int, float]]] = mapped_column(JSON)
 
 
 TURN: Final = (JobRow.urgent.desc(), JobRow.priority.desc(), JobRow.queued_at, JobRow.serial)

@@ -1,0 +1,120 @@
+"""A machine's peak rates, for its roofline. Run as a module, it prints them as a line of JSON.
+
+A processor's are measured with two kernels: one only multiplies and adds in registers, and one only reads. A GPU's are
+worked out from what its driver reports.
+"""
+
+import json
+import signal
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, Final
+
+import numpy as np
+
+from loopwright_compiler import compile_kernel, specialize
+from loopwright_compiler.language import parse_operator
+from loopwright_runtime.cuda.device import numbered_device
+from loopwright_runtime.cuda.driver import driver
+from loopwright_runtime.cuda.target import GpuTarget
+from loopwright_runtime.host import tuning_target
+from loopwright_runtime.kernel import Kernel
+from loopwright_runtime.target import Target
+from loopwright_workers.processes import die_with_parent
+from loopwright_workers.trials.cores import Cores
+
+_MULTIPLY_ADDS: Final = """
+def multiply_adds(X: f32[T, I, J], R: size, a: f32) -> f32[T, I, J]:
+    Y[t, i, j] = sum(X[t, i, j] * a for r in range(R))
+    return Y
+"""
+_READS: Final = """
+def reads(X: f32[T, N, I, J], R: size) -> f32[T, I, J]:
+    Y[t, i, j] = sum(X[t, n, i, j] for r in range(R) for n in range(N))
+    return Y
+"""
+
+_FOOTPRINTS: Final = tuple(1 << power for power in range(14, 29))
+_STEPS_IN_A_CALL: Final = 400_000
+"""Each thread's, over all its accumulators: about a millisecond, in which the cost of the call itself is lost."""
+_SECONDS_FOR_ARITHMETIC: Final = 0.15
+_SECONDS_FOR_A_FOOTPRINT: Final = 0.02
+
+# Values of `CUdevice_attribute`.
+_CLOCK_KILOHERTZ: Final = 13
+_MEMORY_CLOCK_KILOHERTZ: Final = 36
+_MEMORY_BUS_BITS: Final = 37
+
+
+def measured(target: Target) -> dict[str, Any]:
+    """Call it with the cores to yourself."""
+    threads, lanes = target.threads, target.isa.vector_bytes // 4
+    # Enough independent sums to hide the latency of each, with registers to spare for the operands.
+    rows = target.isa.vector_registers * 3 // 4
+    kernel = _kernel(_MULTIPLY_ADDS, "r", {"T": threads, "I": rows, "J": lanes}, target)
+    ones = np.ones((threads, rows, lanes), np.float32)
+    seconds = _fastest(partial(kernel, ones, R=_STEPS_IN_A_CALL, a=0.5), _SECONDS_FOR_ARITHMETIC)
+    operations_per_second = 2 * ones.size * _STEPS_IN_A_CALL / seconds
+
+    rows = 8
+    kernel = _kernel(_READS, "r, n", {"T": threads, "I": rows, "J": lanes}, target)
+    memory, bandwidths = _aligned_ones(_FOOTPRINTS[-1] // 4), []
+    for footprint in _FOOTPRINTS:
+        if steps := footprint // (4 * threads * rows * lanes):
+            part = memory[: threads * steps * rows * lanes].reshape(threads, steps, rows, lanes)
+            rounds = max(_STEPS_IN_A_CALL // 4 // steps, 1)
+            seconds = _fastest(partial(kernel, part, R=rounds), _SECONDS_FOR_A_FOOTPRINT)
+            bandwidths.append((footprint, part.nbytes * rounds / seconds))
+    return {"basis": "measured", "operations_per_second": operations_per_second, "bandwidths": bandwidths}
+
+
+def rated(target: GpuTarget) -> dict[str, Any]:
+    """Without tensor cores. A multiply-add is two operations, and memory transfers on both edges of its clock."""
+    device = numbered_device(target.device or 0)
+    clock, memory_clock, bus_bits = (
+        driver().get("cuDeviceGetAttribute", attribute, device.handle)
+        for attribute in (_CLOCK_KILOHERTZ, _MEMORY_CLOCK_KILOHERTZ, _MEMORY_BUS_BITS)
+    )
+    lanes = device.multiprocessors * (64 if device.capability <= 80 else 128)
+    return {
+        "basis": "rated",
+        "operations_per_second": 2 * lanes * clock * 1e3,
+        "bandwidths": [(0, 2 * memory_clock * 1e3 * bus_bits / 8)],
+    }
+
+
+def _kernel(source: str, reductions: str, sizes: dict[str, int], target: Target) -> Kernel:
+    schedule = f"Y.reorder(t, {reductions}, i, j)\nY.parallel(t)\nY.unroll(i)\nY.vectorize(j)"
+    return Kernel(compile_kernel(specialize(parse_operator(source), sizes), schedule, target))
+
+
+def _aligned_ones(count: int) -> np.ndarray[Any, Any]:
+    """A vector that straddles two cache lines takes two reads."""
+    ones = np.ones(count + 16, np.float32)
+    return ones[-ones.ctypes.data % 64 // 4 :][:count]
+
+
+def _fastest(call: Callable[[], object], seconds: float) -> float:
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < seconds:
+        started = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def _main(settings: str, lock_folder: str) -> None:
+    die_with_parent(signal.SIGKILL)
+    target = tuning_target(*json.loads(settings))
+    if isinstance(target, GpuTarget):
+        print(json.dumps(rated(target)))
+    else:
+        Cores(Path(lock_folder)).take_turn()  # Until this process ends.
+        print(json.dumps(measured(target)))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
