@@ -47,6 +47,11 @@ class Draft:
         return "".join([f"{line}\n" for line in self._lines])
 
     @property
+    def schedule(self) -> Schedule:
+        """With the steps that were applied, but not those that were only written."""
+        return self._schedule
+
+    @property
     def stages(self) -> list[Stage]:
         return [plan.stage for plan in self._schedule.plans.values()]
 
