@@ -21,6 +21,7 @@ from loopwright_compiler.ir.stmt import (
     map_children,
     when,
 )
+from loopwright_compiler.lower.carrying import Carrying
 from loopwright_compiler.lower.compute import Computation
 from loopwright_compiler.lower.fragments import Fragment, own_elements
 from loopwright_compiler.lower.interleave import interleave
@@ -35,6 +36,7 @@ from loopwright_compiler.lower.prefetch import prefetches
 from loopwright_compiler.lower.products import Multiplying
 from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.lower.reduce import Reducing
+from loopwright_compiler.lower.rescaling import rescaling
 from loopwright_compiler.lower.sites import ROOT, Sites
 from loopwright_compiler.lower.storage import View, locate_accesses
 from loopwright_compiler.lower.teams import MEMBER
@@ -50,9 +52,11 @@ class Realizer:
 
     def __init__(self, schedule: Schedule, machine: Machine) -> None:
         self._machine, self._pipeline = machine, schedule.pipeline
-        sites = self._sites = Sites(schedule)
-        self._threads = Threads(sites, machine)
         self._numbering = Numbering(FIRST_LOOP_ID)
+        carrying = self._carrying = Carrying(schedule, self._numbering)
+        sites = self._sites = Sites(carrying.schedule)
+        carrying.check(sites)
+        self._threads = Threads(sites, machine)
         self._results = frozenset([tensor.buffer for tensor in schedule.pipeline.results])
         self._kept = self._results.union(*[plan.stage.reads for plan in sites.plans.values()])
         self._views: dict[Buffer, View] = {}
@@ -73,7 +77,8 @@ class Realizer:
             self._at_root([p for p in roots if bool(p.precomputed_at) == is_early], root) for is_early in (True, False)
         ]
         self.prepared = tuple([Tensor(b, self._views[b].shape) for plan in early for b in self._storage_of(plan)])
-        self.prepare, self.run = [self._finished(locate_accesses(body, self._views)) for body in (prepare, run)]
+        located = [locate_accesses(body, self._views) for body in (prepare, run)]
+        self.prepare, self.run = [carrying.swept(self._finished(body)) for body in located]
 
     def _finished(self, statement: Stmt) -> Stmt:
         """Applies to each launch what needs its accesses to be located."""
@@ -152,7 +157,10 @@ class Realizer:
         def region(plan: Plan) -> Box:
             if plan.name not in regions:
                 buffers, limits = frozenset(plan.stage.buffers), place.regions[plan.name]
-                readers = [host if reader.name == host.name else reader for reader in self._sites.readers[plan.name]]
+                readers = [
+                    host if reader.name == host.name else self._carrying.in_block(reader, place)
+                    for reader in self._sites.readers[plan.name]
+                ]
                 reads = [
                     read
                     for reader in readers
@@ -198,7 +206,7 @@ class Realizer:
         region, is_needed = place.regions[plan.name], plan.stage.live
         if self._threads.is_shared(plan):
             place = replace(place, threads={}, idle=())
-        if not place.idle:
+        if not place.idle and not plan.is_carried:
             window = slide(region, place.loops[self._storage_depths[plan.name] :], place.facts)
             if window.foldable is not None:
                 view = self._views[self._storage_of(plan)[0]]
@@ -213,7 +221,7 @@ class Realizer:
         in_launch = self._threads.is_in_launch(plan)
         threads = build.product([self._extents[index] for index in THREAD_INDICES]) if in_launch else None
         loops = StageLoops(
-            plan,
+            self._carrying.in_block(plan, place),
             region,
             place,
             self._numbering,
@@ -233,6 +241,9 @@ class Realizer:
         if loops.plan.stage.reduction is None:
             return when(is_needed, Produce(plan.name, computation.pointwise(place)))
         parts = computation, loops.plan.stage.reduction, place
-        reducing = Multiplying(*parts, plan.instruction) if plan.instruction else Reducing(*parts)
+        if plan.name in self._carrying.merges:
+            reducing = rescaling(*parts, self._carrying, [*self._virtual])
+        else:
+            reducing = Multiplying(*parts, plan.instruction) if plan.instruction else Reducing(*parts)
         self._spare.update(reducing.spare_loops if in_launch else ())
         return when(is_needed, Produce(plan.name, reducing.statement(place)))

@@ -22,7 +22,8 @@ class Sites:
         self.readers: dict[str, list[Plan]] = {name: [] for name in self.plans}
         makers = {buffer: plan.name for plan in self.plans.values() for buffer in plan.stage.buffers}
         for plan in self.plans.values():
-            for name in dict.fromkeys([makers[buffer] for buffer in plan.stage.reads if buffer in makers]):
+            sources = plan.stage.reads.difference(plan.stage.buffers)
+            for name in dict.fromkeys([makers[buffer] for buffer in sources if buffer in makers]):
                 self.readers[name].append(plan)
         self.around: dict[str, tuple[Site, ...]] = {}
         """The loops around each stage's computation, outermost first."""
@@ -72,7 +73,7 @@ class Sites:
                     f" that loop; compute {reader.name} inside it too, or {plan.name} further out",
                     site.at,
                 )
-            if reader.name == site.stage:
+            if reader.name == site.stage and not plan.is_carried:
                 self._check_inside_reduction(plan, reader)
         around = self.around[plan.name] = self._path(site) or ()
         self.storage[plan.name] = self._outside(plan, plan.store, around, "stored", "computed")

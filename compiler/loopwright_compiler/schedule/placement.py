@@ -122,7 +122,7 @@ def inline(schedule: Schedule, plan: Plan) -> Schedule:
     schedule, fresh = schedule.with_variables([variable.label for variable in plan.stage.reduction_variables])
     producer = _without_loops(plan.stage, fresh)
     for reader in schedule.readers(plan):
-        schedule = schedule.with_plan(replace(reader, stage=_inlined(producer, reader.stage)))
+        schedule = schedule.with_plan(replace(reader, stage=inlined_in(producer, reader.stage)))
     rest = [other for other in schedule.plans.values() if other is not plan]
     return replace(schedule.with_plans(rest), inlined={**schedule.inlined, plan.name: schedule.at})
 
@@ -137,7 +137,7 @@ def _without_loops(stage: Stage, variables: tuple[Var, ...]) -> Stage:
     return replace(stage, values=tuple(map(finish, stage.values)), reduction=None)
 
 
-def _inlined(producer: Stage, reader: Stage) -> Stage:
+def inlined_in(producer: Stage, reader: Stage) -> Stage:
     def expand(node: Expr) -> Expr:
         if isinstance(node, Load) and node.buffer in producer.buffers:
             at_indices = substituter(dict(zip(producer.axes, node.children, strict=True)))

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Final, Literal, TypeAlias
 
-from loopwright_compiler.ir.expr import Buffer, Var
+from loopwright_compiler.ir import build
+from loopwright_compiler.ir.expr import Buffer, Expr, Load, Var
 from loopwright_compiler.ir.matrix import Instruction
 from loopwright_compiler.ir.stmt import THREAD_INDICES, Scope
 from loopwright_compiler.language.tree import Position
 from loopwright_compiler.pipeline.stage import Pipeline, Stage
+from loopwright_runtime.dtypes import DType
 from loopwright_runtime.errors import ScheduleError
 
 _FIRST_LINE: Final = Position(1, 1)
@@ -133,6 +135,32 @@ class Lookahead:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Merge:
+    """An online softmax. Each step of the host's `loop` takes a block of `length` steps of its reduction's `variable`.
+
+    The maximum, and then the other sums, are `carried` from block to block. `rows` are where each sum reads the
+    maximum. The `unbounded` sums have a factor that may be huge or infinite.
+    """
+
+    host: str
+    loop: Var
+    length: int
+    variable: Var
+    carried: Mapping[str, Stage]
+    rows: Mapping[str, tuple[Expr, ...]]
+    unbounded: frozenset[str]
+    at: Position
+
+    @property
+    def top(self) -> str:
+        return next(iter(self.carried))
+
+    def scale(self, name: str, dtype: DType) -> Expr:
+        """What this sum's earlier terms must be multiplied by, in the present block."""
+        return build.cast(Load(self.carried[self.top].buffers[-1], self.rows[name]), dtype)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Plan:
     """One stage and all that the schedule says of it.
 
@@ -172,6 +200,11 @@ class Plan:
         return self.pipeline.count if self.pipeline else 1
 
     @property
+    def is_carried(self) -> bool:
+        """Whether it updates its own last values."""
+        return not self.stage.reads.isdisjoint(self.stage.buffers)
+
+    @property
     def spatial_loops(self) -> tuple[Var, ...]:
         return tuple([loop for loop in self.loops if loop not in self.reducing])
 
@@ -201,6 +234,7 @@ class Schedule:
     next_id: int
     inlined: Mapping[str, Position] = field(default_factory=dict)
     at: Position = _FIRST_LINE
+    merges: tuple[Merge, ...] = ()
 
     @staticmethod
     def plain(pipeline: Pipeline) -> Schedule:

@@ -20,6 +20,7 @@ from loopwright_compiler.schedule import (
     teams,
     tensorize,
 )
+from loopwright_compiler.schedule.online import online
 from loopwright_compiler.schedule.state import Plan, Schedule, listed, refusal
 from loopwright_runtime.errors import ScheduleError
 
@@ -77,6 +78,7 @@ STEPS: Final = {
     "prefetch": Step(
         prefetch.prefetch, "S.prefetch(X, i, 1)", {"source": "source", "variable": "any loop", "distance": "number"}
     ),
+    "online": Step(online, "S.online(Top, ko)", {"top": "source", "loop": "loop"}),
     "axes": Step(loops.axes, "i, j = S.axes", {}, "names"),
     "reduce_axes": Step(loops.reduce_axes, "k, = S.reduce_axes", {}, "names"),
     "inline": Step(placement.inline, "S.inline()", {}),
