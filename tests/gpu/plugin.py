@@ -21,6 +21,7 @@ def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="run only the tests that use a GPU, on a real one")
     parser.addoption("--gpu-samples", type=int, help="how many schedules of each suite operator to run on the device")
     parser.addoption("--gpu-seeds", help="which random operators to run on the device: A..B, which leaves out B")
+    parser.addoption("--cutlass", help="CUTLASS's include folder, to run kernels that nvcc builds from its headers")
 
 
 def pytest_sessionstart(session):

@@ -162,7 +162,7 @@ EXPORT CUresult cuLaunchKernel(Kernel *handle, unsigned grid_x, unsigned grid_y,
         Stream &stream = stream_of(stream_handle);
         Kernel &kernel = loaded_on(stream.context->device, handle);
         ptx::Launch launch{{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes,
-                           packed_arguments(*kernel.code, arguments, extra)};
+                           packed_arguments(*kernel.code, arguments, extra), capability(stream.context->device)};
         check_shape(*kernel.code, launch.grid, launch.block);
         require(shared_bytes <= unsigned(kernel.dynamic_shared_limit(stream.context->device)), INVALID_VALUE,
                 "more dynamic shared memory than MAX_DYNAMIC_SHARED_SIZE_BYTES allows");

@@ -32,7 +32,7 @@ struct Kernel {
     std::string name;
     std::vector<Parameter> parameters;
     uint32_t parameter_bytes = 0, static_shared_bytes = 0, local_bytes = 0;
-    uint32_t most_threads = 1024;
+    uint32_t most_threads = 1024, least_blocks = 1, most_registers = 255;
     Extent required_block{};  // Zeros if any will do.
     std::shared_ptr<Code> code;
 };
@@ -54,6 +54,15 @@ struct Launch {
     Extent grid, block;
     uint32_t dynamic_shared_bytes;
     std::vector<uint8_t> parameters;
+    int capability;
+};
+
+// What the driver puts in a CUtensorMap. Axis 0 is the innermost.
+struct TensorMap {
+    static constexpr uint64_t SEAL = 0x70616D726F736E74;
+    uint64_t seal, address, extents[5], strides[5];
+    uint16_t box[5];
+    uint8_t rank, element_bytes, swizzle_bytes;
 };
 
 Module parse(const std::string &text);

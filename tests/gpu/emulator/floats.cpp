@@ -25,7 +25,7 @@ static int fraction_bits(Type type) {
 
 static int least_exponent(Type type) { return 2 - (1 << (type.bits - fraction_bits(type) - 2)); }
 
-static double decode(Type type, uint64_t bits) {
+double decode(Type type, uint64_t bits) {
     if (type.bits == 32) return same_bits<float>(uint32_t(bits));
     if (type.bits == 64) return same_bits<double>(bits);
     if (type.kind == Type::BFLOAT) return same_bits<float>(uint32_t(bits << 16));

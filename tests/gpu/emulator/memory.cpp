@@ -5,8 +5,6 @@
 
 namespace ptx {
 
-enum Access { READ, READ_CONSTANT, WRITE, ATOMIC };
-
 static const char *const SPACE_NAMES[] = {"global", "shared", "local", "constant", "parameter", "unknown"};
 
 [[noreturn]] static void bad_access(Thread &thread, Fault::Cause cause, const char *why, Space space, uint64_t address,
@@ -17,23 +15,24 @@ static const char *const SPACE_NAMES[] = {"global", "shared", "local", "constant
     thread.fault(cause, text);
 }
 
-static bool comes_before(const Touch &touch, const Thread &thread, Space space) {
+bool comes_before(const Touch &touch, const Thread &thread, Space space) {
     const Block &block = *thread.block;
     if (touch.phase < block.first_phase) return space == SHARED || !touch.phase;
-    return touch.phase != block.phase || touch.thread == thread.number ||
-           (touch.thread / WARP == thread.number / WARP && touch.warp_phase != thread.warp_phase);
+    if (touch.phase != block.phase || touch.thread == thread.number) return true;
+    const Clock *clock = thread.knowledge.get();
+    return clock && touch.thread < clock->size() && (*clock)[touch.thread] > touch.epoch;
 }
 
-static void check_for_races(Thread &thread, Space space, History *history, uint64_t offset, unsigned size,
-                            Access access) {
+void check_for_races(Thread &thread, Space space, History *history, uint64_t offset, unsigned size, Access access) {
     Block &block = *thread.block;
-    Touch touch{block.phase, thread.warp_phase, thread.number};
+    Touch touch = thread.touch();
     for (uint64_t at = offset; at < offset + size; at++) {
         History &byte = history[at];
         auto check = [&](const Touch &earlier, const char *verb) {
             if (comes_before(earlier, thread, space)) return;
-            std::string other =
-                earlier.phase < block.first_phase ? "another block" : "thread " + std::to_string(earlier.thread);
+            std::string other = earlier.phase < block.first_phase        ? "another block"
+                                : earlier.thread >= block.threads.size() ? "a bulk copy"
+                                                                         : "thread " + std::to_string(earlier.thread);
             thread.fault(Fault::LAUNCH_FAILED, std::string("a race on ") + SPACE_NAMES[space] + " byte " +
                                                    std::to_string(at) + ", which " + other + verb +
                                                    " with no barrier between");
@@ -52,6 +51,10 @@ static void check_for_races(Thread &thread, Space space, History *history, uint6
         check(byte.first_read, " read");
         check(byte.last_read, " read");
         if (access == WRITE) byte.write = touch;
+        if (space != SHARED) continue;
+        if (block.exposure[at].readers)
+            thread.fault(Fault::LAUNCH_FAILED, "nothing has waited for a wgmma of shared byte " + std::to_string(at));
+        block.exposure[at].fence = thread.proxy_fences.size();
     }
 }
 
@@ -63,11 +66,10 @@ static Span span_of(Thread &thread, Space space) {
     return {FIRST_ADDRESS, spaces[space]->size(), const_cast<uint8_t *>(spaces[space]->data())};
 }
 
-// The bytes that the address in slots `operand` and `operand + 1` names. A store also says what it will put there.
-static uint8_t *reach(Thread &thread, Space space, unsigned operand, unsigned size, unsigned alignment, Access access,
-                      const uint8_t *stored = nullptr) {
+// The bytes at an address. A store also says what it will put there.
+uint8_t *reach_at(Thread &thread, Space space, uint64_t address, unsigned size, unsigned alignment, Access access,
+                  const uint8_t *stored) {
     Block &block = *thread.block;
-    uint64_t address = thread[operand] + thread[operand + 1];
     if (space == GENERIC) {
         space = std::min(Space(address >> SPACE_SHIFT), GENERIC);
         address &= (1ull << SPACE_SHIFT) - 1;
@@ -95,8 +97,16 @@ static uint8_t *reach(Thread &thread, Space space, unsigned operand, unsigned si
     return span.bytes + offset;
 }
 
-static Space take_space(Statement &s) {
-    int space = s.take("shared::cta") ? SHARED : s.take_one_of({"global", "shared", "local", "const", "param"});
+// The address is in slots `operand` and `operand + 1`.
+static uint8_t *reach(Thread &thread, Space space, unsigned operand, unsigned size, unsigned alignment, Access access,
+                      const uint8_t *stored = nullptr) {
+    return reach_at(thread, space, thread[operand] + thread[operand + 1], size, alignment, access, stored);
+}
+
+// A block is a cluster by itself.
+Space Statement::take_space() {
+    if (take_one_of({"shared::cta", "shared::cluster"}) >= 0) return SHARED;
+    int space = take_one_of({"global", "shared", "local", "const", "param"});
     return space < 0 ? GENERIC : Space(space);
 }
 
@@ -109,7 +119,7 @@ static void take_hints(Statement &s) {
 
 // `mode` is the number of elements.
 static Execute transfer(Statement &s, Execute action) {
-    s.space = take_space(s);
+    s.space = s.take_space();
     take_hints(s);
     s.mode = 1 << (1 + s.take_one_of({"v2", "v4", "v8"}));
     s.type = s.take_type();
@@ -136,7 +146,7 @@ static void store(Thread &t) {
 
 template <unsigned RESULTS>
 static Execute atomic(Statement &s) {
-    s.space = take_space(s);
+    s.space = s.take_space();
     take_hints(s);
     s.mode = s.take_one_of({"add", "or", "and", "xor", "exch"});
     s.type = s.take_type();
@@ -154,7 +164,7 @@ static Execute atomic(Statement &s) {
 
 static Execute convert_address(Statement &s) {
     s.mode = s.take("to");
-    s.space = take_space(s);
+    s.space = s.take_space();
     s.expect(s.take("u64") && s.space != GENERIC);
     return s.with(2, [](Thread &t) {
         uint64_t window = t.now->space << SPACE_SHIFT;
@@ -189,6 +199,7 @@ static void await_copies(Thread &t, uint32_t groups_to_leave) {
 
 static Execute asynchronous_copy(Statement &s) {
     s.expect(s.take("async"));
+    if (s.take("bulk")) return bulk_copy(s);
     if (s.take("commit_group")) return s.with(0, [](Thread &t) { t.committed_groups++; });
     if (s.take("wait_group")) return s.with(1, [](Thread &t) { await_copies(t, t[0]); });
     if (s.take("wait_all"))
@@ -198,7 +209,7 @@ static Execute asynchronous_copy(Statement &s) {
         });
     s.mode = s.take("cg");
     take_hints(s);
-    s.expect(s.take("global") && take_space(s) == SHARED && (s.count == 5 || s.count == 6));
+    s.expect(s.take("global") && s.take_space() == SHARED && (s.count == 5 || s.count == 6));
     return begin_copy;
 }
 
@@ -210,8 +221,8 @@ static Opcodes memory_opcodes(Opcodes::ANY, {
     {"cvta", convert_address},
     {"cp", asynchronous_copy},
     {"prefetch", [](Statement &s) {
-        take_space(s);
-        s.take_one_of({"L1", "L2"});
+        s.take_space();
+        s.take_one_of({"L1", "L2", "tensormap"});
         return s.with(2, [](Thread &) {});
     }},
 });

@@ -50,6 +50,11 @@ void Statement::expect(bool holds) const {
     if (!holds) throw Rejection{"the emulator does not know this form of the instruction"};
 }
 
+void Statement::needs(int target, bool only_for_target) const {
+    if (only_for_target ? module->target != target || !module->only_for_target : module->target < target)
+        throw Rejection{"the instruction needs sm_" + std::to_string(target) + (only_for_target ? "a" : "")};
+}
+
 static uint32_t rounded_up(uint32_t size, uint32_t alignment) { return (size + alignment - 1) / alignment * alignment; }
 
 struct Variable {
@@ -93,6 +98,7 @@ class Parser {
         std::map<std::string, uint32_t> slots, register_counts;
         std::map<uint64_t, uint32_t> numbers;
         std::set<std::string> missing_labels;
+        std::vector<std::vector<std::string>> declared{1};  // Within each pair of braces that is open.
         std::vector<uint32_t> dynamic_shared;
         uint32_t dynamic_alignment = 1;
     };
@@ -274,13 +280,15 @@ class Parser {
         if (directive == ".reqntid") scope.kernel.required_block = extent;
         else if (directive == ".maxntid")
             scope.kernel.most_threads = std::min(1024u, extent[0] * extent[1] * extent[2]);
-        else if (directive != ".minnctapersm" && directive != ".maxnreg") throw Rejection{"unknown directive"};
+        else if (directive == ".minnctapersm") scope.kernel.least_blocks = extent[0];
+        else if (directive == ".maxnreg") scope.kernel.most_registers = extent[0];
+        else throw Rejection{"unknown directive"};
     }
 
     void read_body() {
-        for (int depth = 1; depth;) {
-            if (accept("{")) depth++;
-            else if (accept("}")) depth--;
+        while (!scope.declared.empty()) {
+            if (accept("{")) scope.declared.emplace_back();
+            else if (accept("}")) close_braces();
             else if (accept(".reg")) read_registers();
             else if (accept(".local")) place(read_variable(), scope.kernel.local_bytes);
             else if (accept(".shared")) place(read_variable(), scope.kernel.static_shared_bytes);
@@ -288,6 +296,11 @@ class Parser {
             else if (position + 1 < tokens.size() && tokens[position + 1].text == ":") read_label();
             else if (!accept(";")) read_instruction();
         }
+    }
+
+    void close_braces() {
+        for (const std::string &name : scope.declared.back()) scope.slots.erase(name);
+        scope.declared.pop_back();
     }
 
     void read_registers() {
@@ -299,6 +312,7 @@ class Parser {
                 expect(">");
             } else {
                 scope.slots[name] = new_slot(~0ull);
+                scope.declared.back().push_back(name);
             }
         } while (accept(","));
     }
@@ -308,6 +322,7 @@ class Parser {
         uint32_t slot = slot_of_name(name);
         scope.kernel.code->registers[slot] = scope.kernel.code->instructions.size();
         scope.missing_labels.erase(name);
+        scope.declared.back().push_back(name);
         expect(":");
     }
 
@@ -320,6 +335,8 @@ class Parser {
         if (accept("[")) {
             slots.push_back(read_scalar());
             slots.push_back(slot_of_number(accept("+") ? number() : 0));
+            if (accept(","))  // A tensor's coordinates.
+                for (uint32_t slot : read_operand()) slots.push_back(slot);
             expect("]");
             return slots;
         }
@@ -332,6 +349,7 @@ class Parser {
 
     void read_instruction() {
         Statement statement{};
+        statement.module = &module;
         if (accept("@")) {
             statement.guard_value = !accept("!");
             statement.guard = read_scalar();
@@ -347,10 +365,13 @@ class Parser {
         if (!table.count(opcode)) throw Rejection{"the emulator does not know this instruction"};
         for (; !accept(";"); accept(",")) {
             std::vector<uint32_t> slots = read_operand();
-            statement.expect(statement.count + slots.size() <= std::size(statement.slots));
             statement.widths.push_back(slots.size());
-            for (uint32_t slot : slots) statement.slots[statement.count++] = slot;
+            statement.every_slot.insert(statement.every_slot.end(), slots.begin(), slots.end());
         }
+        statement.expect(statement.every_slot.size() <= (opcode == "wgmma" ? UINT8_MAX : std::size(statement.slots)));
+        statement.count = statement.every_slot.size();
+        std::copy_n(statement.every_slot.begin(), std::min<size_t>(statement.count, std::size(statement.slots)),
+                    statement.slots);
         statement.execute = table[opcode](statement);
         if (!statement.modifiers.empty())
             throw Rejection{"the emulator does not know ." + statement.modifiers[0] + " here"};
