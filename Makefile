@@ -22,10 +22,10 @@ endif
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
-# Once PyTorch is imported, the test processes' threads would spin against each other.
+# The idle threads of PyTorch and NumPy would spin against the other tests. For the long sweeps: TESTS=--thorough
 JOBS ?= 2
 test: $(VENV)/installed-dev
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(TESTS)
+	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(TESTS)
 
 # The tests that use a GPU, on a real one; `make test` runs most of them on a mock driver.
 test-gpu: $(GPU_SETUP)

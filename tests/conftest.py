@@ -1,5 +1,6 @@
 """What all tests share. One that takes `store`, `database_url` or `empty_url` runs on each kind of database."""
 
+import gc
 import os
 import shutil
 
@@ -11,6 +12,23 @@ from tests.postgres import Server
 pytest_plugins = ["tests.skips"]
 
 KINDS = ("sqlite", "postgres")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run every round of the sweeps that are usually sampled")
+
+
+def pytest_configure():
+    gc.set_threshold(50_000)  # At Python's usual 700, collecting takes a tenth of the time of importing and compiling.
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture
+def thorough(pytestconfig):
+    return pytestconfig.getoption("thorough")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -112,7 +112,7 @@ class Server:
     def create_database(self, template="template0"):
         """Its name."""
         name = f"test_{secrets.token_hex(6)}"
-        self.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+        self.execute(f"CREATE DATABASE {name} TEMPLATE {template} STRATEGY FILE_COPY")
         return name
 
     def execute(self, statement):

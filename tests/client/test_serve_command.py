@@ -33,53 +33,47 @@ def finished(http, job):
     return http.get(f"/v1/jobs/{job['id']}").json()
 
 
-def test_a_posted_operator_becomes_a_kernel_that_survives_a_restart():
+def assert_nothing_outlives(process, http, stop, code):
+    request = KEY | {"sizes": dict.fromkeys("MKN", 96), "budget_seconds": 600, "wait_seconds": 60}
+    assert http.post("/v1/kernels/resolve", json=request).status_code == 200
+    family = descendants(process.pid)
+    assert len(family) >= 2
+    process.send_signal(stop)
+    assert process.wait(60) == code
+    eventually(lambda: not any(map(is_running, family)))
+    assert "Traceback" not in Path("log").read_text()
+
+
+def test_a_posted_operator_becomes_a_kernel_that_survives_its_workers_death_and_a_restart():
     with serving("--target", "cpu") as (process, http):
         assert len(http.get("/v1/workers").json()["items"]) == 1
-        job = finished(http, http.post("/v1/jobs", json=KEY | {"budget_seconds": 2}).json())
+        (worker,) = eventually(lambda: children(process.pid))
+        os.kill(worker, signal.SIGKILL)
+        job = finished(http, http.post("/v1/jobs", json=KEY | {"budget_seconds": 1}).json())
         assert job["state"] == "succeeded", job
         data = http.get(f"/v1/artifacts/{job['best']['artifact']}").content
-    assert process.returncode == 0
-    assert "Traceback" not in Path("log").read_text()
+        assert_nothing_outlives(process, http, signal.SIGTERM, 0)
     assert hashlib.sha256(data).hexdigest() == job["best"]["artifact"]
     assert_multiplies(lw.load(data), 33, 17, 9)
 
-    with serving() as (_, http):
+    with serving("--workers", "0") as (process, http):
         answer = http.post("/v1/kernels/resolve", json=KEY)
         assert (answer.status_code, answer.json()["artifact"]) == (200, job["best"]["artifact"])
-        assert [(each["id"], each["trials"]) for each in http.get("/v1/jobs").json()["items"]] == [
-            (job["id"], job["trials"])
-        ]
-
-
-def test_a_worker_that_dies_is_replaced():
-    with serving("--target", "cpu") as (process, http):
-        (worker,) = eventually(lambda: children(process.pid))
-        os.kill(worker, signal.SIGKILL)
-        answer = http.post("/v1/kernels/resolve", json=KEY | {"wait_seconds": 60})
-        assert answer.status_code == 200
-
-
-@pytest.mark.parametrize(("stop", "code"), [(signal.SIGTERM, 0), (signal.SIGINT, 0), (signal.SIGKILL, -9)])
-def test_no_process_outlives_the_service(stop, code):
-    with serving() as (process, http):
-        request = KEY | {"sizes": dict.fromkeys("MKN", 96), "budget_seconds": 600, "wait_seconds": 60}
-        assert http.post("/v1/kernels/resolve", json=request).status_code == 200
-        family = descendants(process.pid)
-        assert len(family) >= 2
-        process.send_signal(stop)
-        assert process.wait(60) == code
-        eventually(lambda: not any(map(is_running, family)))
-    assert "Traceback" not in Path("log").read_text()
-
-
-def test_a_worker_of_its_own_serves_the_same_database():
-    with serving("--workers", "0") as (process, http):
-        job = http.post("/v1/jobs", json=KEY | {"budget_seconds": 1}).json()
+        handed_back, done = http.get("/v1/jobs").json()["items"]
+        assert (done["id"], done["trials"], handed_back["state"]) == (job["id"], job["trials"], "queued")
         assert not children(process.pid)
+
+        http.post(f"/v1/jobs/{handed_back['id']}/cancel").raise_for_status()
+        job = http.post("/v1/jobs", json=KEY | {"constant": ["B"], "budget_seconds": 0.01}).json()
         with started("worker", log="worker.log") as worker:
             assert finished(http, job)["state"] == "succeeded"
         assert worker.returncode == 0
+
+
+@pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 0), (signal.SIGKILL, -9)])
+def test_no_process_outlives_the_service(stop, code):
+    with serving() as (process, http):
+        assert_nothing_outlives(process, http, stop, code)
 
 
 def test_a_taken_port_is_one_message(home):

@@ -144,6 +144,9 @@ def test_bad_arguments_are_refused():
 def test_the_manuals_samples_run(monkeypatch, tmp_path):
     """The only test that has PyTorch generate code."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    # Each of these saves seconds of compiling that only PyTorch itself cares about.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)
+    monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
     samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL)
     scope = {}
     exec("".join(samples), scope)

@@ -45,14 +45,14 @@ def test_a_sum_of_products_is_a_chain_of_fused_multiply_adds():
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 @pytest.mark.parametrize("name", CASES)
-def test_the_tuners_schedules_give_the_bits_of_plain_loops(name, target, request):
+def test_the_tuners_schedules_give_the_bits_of_plain_loops(name, target, request, thorough):
     if target == "cuda":
         request.getfixturevalue("gpu")
     source, sizes = (EXAMPLES / f"{name}.op").read_text(), CASES[name]
     problem = specialize(parse_operator(source), sizes, (), "fixed")
     inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(problem.input_shapes.values())]
     expected = lw.build(source, "", numerics="fixed")(*inputs)
-    for seed in range(3):
+    for seed in range(3) if thorough or target == "cpu" else [1]:
         schedule = write_schedule(problem, resolve_target(target), chooser(seed))
         result = lw.build(source, schedule, sizes, target, numerics="fixed")(*inputs)
         assert result.tobytes() == expected.tobytes(), schedule

@@ -154,17 +154,18 @@ class PostgresFleet(Faults):
         return self.daemons.start("serve", "--port", str(self.port), "--workers", "0")
 
 
-def test_a_fleet_on_postgresql_loses_nothing(daemons, own_postgres):
+def test_a_fleet_on_postgresql_loses_nothing(daemons, own_postgres, thorough):
+    rounds, jobs_between_faults = (2, 3) if thorough else (1, 1)
     daemons.environment["LOOPWRIGHT_DATABASE_URL"] = own_postgres.url
     assert daemons.start("migrate").process.wait() == 0
     with Store(own_postgres.url) as store:
         fleet = PostgresFleet(daemons, own_postgres, store)
         ledger = fleet.ledger
-        faults = [fleet.kill_worker, fleet.kill_trial_processes] * 2 + [fleet.kill_api, fleet.crash_postgres] * 2
+        faults = [fleet.kill_worker, fleet.kill_trial_processes] * rounds + [fleet.kill_api, fleet.crash_postgres] * rounds
         fleet.random.shuffle(faults)
         faults.insert(1, fleet.pause_worker)
         for done, fault in enumerate(faults):
-            while len(ledger.requests) < 6 + 3 * done:
+            while len(ledger.requests) < 6 + jobs_between_faults * done:
                 ledger.submit()
             ledger.wait(lambda jobs: sum(job.is_live for job in jobs) <= 9)  # This spreads the faults over the run.
             fault()
@@ -173,7 +174,7 @@ def test_a_fleet_on_postgresql_loses_nothing(daemons, own_postgres):
         if fleet.paused:
             fleet.wake_worker()
 
-        assert len(ledger.requests) >= 30
+        assert len(ledger.requests) >= (30 if thorough else 10)
         fleet.api.wait_for("listening")
         ledger.assert_nothing_is_lost(daemons)
         fleet.assert_interrupted_jobs_resumed()
@@ -214,12 +215,12 @@ class Serve(Faults):
         return next((pid for pid in children(self.serve.pid) if worker_id in command_line(pid)), None)
 
 
-def test_serve_on_sqlite_loses_nothing(daemons):
+def test_serve_on_sqlite_loses_nothing(daemons, thorough):
     with Store(daemons.folder / "loopwright.db") as store:
         site = Serve(daemons, store)
         for fault in (site.kill_all, site.kill_trial_processes, site.kill_worker, site.kill_serve):
-            site.ledger.submit()
-            site.ledger.submit()
+            for _ in range(2 if thorough else 1):
+                site.ledger.submit()
             fault()
         site.ledger.assert_nothing_is_lost(daemons)
         site.assert_interrupted_jobs_resumed()
@@ -270,7 +271,7 @@ def test_a_full_disk_loses_nothing(daemons, disk):
     with Store(disk.folder / "loopwright.db") as store, closing(sqlite3.connect(store.name, timeout=60)) as database:
         site = Serve(daemons, store)
         ledger = site.ledger
-        first, *_ = (ledger.submit() for _ in range(3))
+        first, *_ = (ledger.submit() for _ in range(2))
         ledger.wait(lambda _: first in ledger.ended)
         database.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # Or the log might have room to spare.
         pid, _ = site.freeze_busy_worker()

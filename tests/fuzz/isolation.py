@@ -1,14 +1,13 @@
 """Checks cases in a child process, so that a crash or a hang is one more failure."""
 
 import gc
-import multiprocessing
 import signal
 
+from tests.forks import CONTEXT
 from tests.fuzz.case import Failure, Outcome
 from tests.fuzz.check import check
 
 _CASES_IN_A_LIFE = 500
-_CONTEXT = multiprocessing.get_context("forkserver")
 
 
 class Child:
@@ -27,9 +26,8 @@ class Child:
 
     def check(self, job):
         if self._process is None:
-            _CONTEXT.set_forkserver_preload([__name__])
-            self._connection, theirs = _CONTEXT.Pipe()
-            self._process = _CONTEXT.Process(target=_serve, args=(theirs, self._checker), daemon=True)
+            self._connection, theirs = CONTEXT.Pipe()
+            self._process = CONTEXT.Process(target=_serve, args=(theirs, self._checker), daemon=True)
             self._process.start()
             theirs.close()
         outcome = self._outcome_of(job)
@@ -68,6 +66,7 @@ class Child:
 def _serve(connection, checker):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.freeze()
+    gc.set_threshold(50_000)
     while True:
         try:
             job = connection.recv()

@@ -6,7 +6,7 @@ from loopwright_store import Store
 
 
 @pytest.fixture
-def store(tmp_path):
+def store(tmp_path, sqlite_url):
     with Store(tmp_path / "store.db") as store:
         yield store
 

@@ -1,6 +1,5 @@
 """Plain values for the store's tests, and a way to run one function in many processes at once."""
 
-import multiprocessing
 import random
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -8,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from loopwright_store import Challenger, DatabaseUnavailableError, Hardware, JobRequest, Key, Operator, TrialResult
+from tests.forks import CONTEXT
 
 OPERATOR = Operator("op-1", "copy", "the caller's text", "the canonical text")
 ZEN = Hardware("cpu:x86-64-v3", "zen3", 4)
@@ -59,8 +59,6 @@ def together():
 
 def in_processes(function, *arguments, count=4):
     """The results of `function(index, *arguments)`, each from a process of its own. It must call `together`."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["loopwright_store.dialects.postgresql", "alembic.command", "pytest"])
-    with ProcessPoolExecutor(count, context, _keep, (context.Barrier(count),)) as pool:
+    with ProcessPoolExecutor(count, CONTEXT, _keep, (CONTEXT.Barrier(count),)) as pool:
         futures = [pool.submit(function, index, *arguments) for index in range(count)]
         return [future.result(timeout=120) for future in futures]

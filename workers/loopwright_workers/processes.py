@@ -12,6 +12,12 @@ from typing import IO, Final
 _PR_SET_PDEATHSIG: Final = 1
 _PARENT_VARIABLE: Final = "LOOPWRIGHT_PARENT_PID"
 
+# `python -m`, without the collections that would take a fifth of the time to import, and as long again to exit.
+_LAUNCH: Final = (
+    "import atexit, gc, runpy, sys; gc.set_threshold(50_000); atexit.register(gc.freeze); "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
+
 
 def spawn(
     module: str,
@@ -27,7 +33,7 @@ def spawn(
     """
     inherited = {**os.environ, **(environment or {}), "PYTHONPATH": _import_path(), _PARENT_VARIABLE: str(os.getpid())}
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, *arguments],
+        [sys.executable, "-P", "-c", _LAUNCH, module, *arguments],
         env=inherited,
         stdin=subprocess.DEVNULL,
         stdout=output,

@@ -1,5 +1,7 @@
 """The command line."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -24,6 +26,9 @@ for group in GROUPS:
 
 
 def main() -> None:
+    # Python's usual collections would take a fifth of the time to import, and as long again to exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack the letters of an operator's names.
     app(prog_name="loopwright")
