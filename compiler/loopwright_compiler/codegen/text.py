@@ -15,7 +15,15 @@ from loopwright_runtime.target import InstructionSet
 
 _FLOATS: Final = {16: "half", 32: "float", 64: "double"}
 _SUFFIXES: Final = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
-_REGISTERS: Final = {"float": "f", "i32": "r", "i64": "l", "ptr": "l", "ptr addrspace(1)": "l", "ptr addrspace(3)": "r"}
+_REGISTERS: Final = {
+    "i1": "b",
+    "float": "f",
+    "i32": "r",
+    "i64": "l",
+    "ptr": "l",
+    "ptr addrspace(1)": "l",
+    "ptr addrspace(3)": "r",
+}
 
 
 class Value(NamedTuple):
@@ -197,6 +205,10 @@ class Function:
             return self.fields(self.let(kind, 0, call), elements)
         self.do(call)
         return []
+
+    def opaque(self, value: Value) -> Value:
+        """The same value of a GPU's, which LLVM can move about but not see into."""
+        return self.let(value.element, 0, f'call {value.element} asm "", "={_REGISTERS[value.element]},0"({value})')
 
     def fields(self, record: Value, elements: Sequence[str]) -> list[Value]:
         """What a call has returned. A single result is no record."""

@@ -13,7 +13,7 @@ from loopwright_compiler.codegen.lanes import Vector
 from loopwright_compiler.codegen.text import Function, Value, element_type, integer, literal, memory_type
 from loopwright_compiler.codegen.values import Values
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.expr import Buffer, Const, Expr, Fold, Op, Sum, Var
+from loopwright_compiler.ir.expr import Buffer, Const, Expr, Fold, Op, Sum, Terms, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.walk import nodes, sure_nodes
 from loopwright_compiler.language.tree import INDEX
@@ -22,6 +22,8 @@ from loopwright_runtime.target import InstructionSet
 
 AMPERE: Final = "sm_80"
 """The feature of the architectures from that one on."""
+
+SHARED_POINTER: Final = "ptr addrspace(3)"
 
 
 class ThreadValues(Values):
@@ -162,9 +164,26 @@ class ThreadValues(Values):
         if buffer not in self.widths.small or abs(offset) >= LARGEST or not terms:
             return super().pointer_at(buffer, position)
         start, element = self.storage[buffer].pointer, memory_type(buffer.dtype)
-        steps = self.narrow(build.from_parts(terms))
-        pointer = self.remembered((start, element, steps), lambda: self.function.offset(start, element, steps))
+        slot = self._slot(terms) if start.element == SHARED_POINTER else ()
+        steps = self.narrow(build.from_parts(tuple([term for term in terms if term not in slot])))
+        pointer = self._moved(start, element, steps)
+        if slot:
+            distance = self.narrow(build.from_parts(slot) * buffer.dtype.bytes)
+            pointer = self._moved(pointer, "i8", self.remembered(distance, lambda: self.function.opaque(distance)))
         return self.function.offset(pointer, element, integer(offset, "i32")) if offset else pointer
+
+    def _moved(self, start: Value, element: str, steps: Value) -> Value:
+        return self.remembered((start, element, steps), lambda: self.function.offset(start, element, steps))
+
+    def _slot(self, terms: Terms) -> Terms:
+        """The terms that go round with a loop, such as a pipeline's slot. The hardware adds those for the whole warp.
+
+        They must be hidden from LLVM, which would write `k % 3` as `k - 3 * (k // 3)`, and count for each address.
+        """
+        return tuple([(atom, scale) for atom, scale in terms if self._goes_round(atom)])
+
+    def _goes_round(self, atom: Expr) -> bool:
+        return build.is_op(atom, "mod") and self.depth(atom) > 0
 
     def pointer_to(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Value:
         return self.pointer_at(buffer, self.storage[buffer].position(indices))

@@ -4,7 +4,7 @@ from typing import Final
 
 from loopwright_compiler.codegen.text import Function, Value, integer
 from loopwright_runtime.cuda.target import WARP
-from loopwright_runtime.dtypes import DType
+from loopwright_runtime.dtypes import I32, DType
 
 _SHUFFLES: Final = {"shuffle_xor": "bfly", "shuffle_from": "idx"}
 
@@ -33,3 +33,7 @@ def shuffle(function: Function, name: str, value: Value, dtype: DType, which: Va
         ]
         result = function.binary("or", low, function.binary("shl", high, 32))
     return function.convert("bitcast", result, value.element)
+
+
+def of_first_lane(function: Function, word: Value) -> Value:
+    return shuffle(function, "shuffle_from", word, I32, integer(0, "i32"), integer(WARP, "i32"))

@@ -49,7 +49,8 @@ def instructions(entry):
 def report_of_ptxas(artifact, tmp_path):
     if not shutil.which("ptxas"):
         pytest.skip("ptxas is not installed")
-    command = ["ptxas", f"-arch={artifact.manifest.isa.removeprefix('cuda:')}", "-v", "-o", tmp_path / "cubin", "-"]
+    architecture = re.search(r"^\.target (\w+)", artifact.ptx, re.MULTILINE)[1]
+    command = ["ptxas", f"-arch={architecture}", "-v", "-o", tmp_path / "cubin", "-"]
     done = subprocess.run(command, input=artifact.ptx, text=True, capture_output=True, check=False)
     assert done.returncode == 0, done.stderr
     return done.stderr

@@ -62,7 +62,7 @@ def test_adaptive_pool_stays_in_registers_and_divides_in_32_bits(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("target", "version"), [*zip(ARCHITECTURES, ["6.3", "7.0", "7.1", "7.4", "7.8", "7.8", "8.6", "8.7"], strict=True)]
+    ("target", "version"), [*zip(ARCHITECTURES, ["6.3", "7.0", "7.1", "7.4", "7.8", "8.0", "8.6", "8.7"], strict=True)]
 )
 def test_each_architecture_gets_its_oldest_ptx(tmp_path, target, version):
     source = """def mixed(X: f16[N], Z: bf16[N]) -> bf16[N]:
