@@ -82,6 +82,10 @@ _ADVICE: Final = {
 }
 
 
+class NoGpuError(TargetError):
+    """This machine has no driver or no GPU, as opposed to one that does not work."""
+
+
 class Driver:
     """The driver, started. Raises `TargetError`, with what is missing, on a machine that has no usable one."""
 
@@ -89,7 +93,7 @@ class Driver:
         try:
             self._library = ctypes.CDLL(_LIBRARY, ctypes.RTLD_GLOBAL)  # Launchers link to its symbols.
         except OSError as error:
-            raise TargetError(f"no NVIDIA driver is installed ({error})") from None
+            raise NoGpuError(f"no NVIDIA driver is installed ({error})") from None
         self._functions: dict[str, Any] = {}
         self.is_inherited = False
         """Whether this process is a fork of the one that started the driver."""
@@ -97,7 +101,7 @@ class Driver:
         if status == _NO_DEVICE:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             hidden = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})"
-            raise TargetError(f"the NVIDIA driver finds no GPU{hidden}")
+            raise NoGpuError(f"the NVIDIA driver finds no GPU{hidden}")
         if status:
             raise TargetError(f"the NVIDIA driver cannot start: {self.explain(status)}")
         self.version = self.get("cuDriverGetVersion")
