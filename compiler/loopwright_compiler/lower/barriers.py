@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Final
 
+from loopwright_compiler.ir.bulk import AwaitPhase, Release
 from loopwright_compiler.ir.expr import Buffer
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.stmt import (
@@ -61,7 +62,8 @@ def _produced(statement: Stmt) -> frozenset[Buffer]:
 def holds_meeting(root: Stmt, shared: frozenset[Buffer]) -> bool:
     """Whether it has a barrier, or the production of one of these buffers, which may get one."""
     return any(
-        isinstance(inner, Barrier) or (isinstance(inner, Produce) and not shared.isdisjoint(_produced(inner)))
+        isinstance(inner, Barrier | AwaitPhase | Release)
+        or (isinstance(inner, Produce) and not shared.isdisjoint(_produced(inner)))
         for inner in statements(root)
     )
 

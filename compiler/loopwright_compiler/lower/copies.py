@@ -102,18 +102,22 @@ def _writes(statement: Stmt, guard: Expr, facts: Facts) -> Iterator[tuple[Expr, 
                 yield from _writes(child, guard, facts)
 
 
-def _as_copy(write: Write) -> Copy | None:
-    value, zero = write.value, build.constant(0, write.buffer.dtype)
+def load_or_zero(value: Expr) -> tuple[Load | None, Expr]:
+    """If the value is a load where some condition holds and 0 elsewhere, those two."""
+    zero = build.constant(0, value.dtype)
     conditions: list[Expr] = []
     while isinstance(value, Op) and value.name == "select" and zero in value.children[1:]:
         test, then, otherwise = value.children
         value, condition = (then, test) if otherwise is zero else (otherwise, ~test)
         conditions.append(condition)
-    if not isinstance(value, Load):
+    return value if isinstance(value, Load) else None, build.in_turn(conditions)
+
+
+def _as_copy(write: Write) -> Copy | None:
+    load, condition = load_or_zero(write.value)
+    if load is None:
         return None
-    return Copy(
-        Region(write.buffer, write.indices, 1), Region(value.buffer, value.children, 1), build.in_turn(conditions)
-    )
+    return Copy(Region(write.buffer, write.indices, 1), Region(load.buffer, load.children, 1), condition)
 
 
 def _are_adjacent(elements: list[_Element]) -> bool:

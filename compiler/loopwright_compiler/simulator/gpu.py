@@ -11,6 +11,7 @@ from loopwright_compiler.ir.expr import Buffer, Var
 from loopwright_compiler.ir.numeric import Array
 from loopwright_compiler.ir.stmt import BLOCK_INDICES, THREAD_INDICES
 from loopwright_compiler.lower.limits import MOST_LOCAL_BYTES, MOST_THREADS_ALONG_Z
+from loopwright_compiler.simulator.bulk import Transfers
 from loopwright_compiler.simulator.copies import Copies
 from loopwright_compiler.simulator.errors import SimulationError
 from loopwright_compiler.simulator.frame import Frame, Value
@@ -58,16 +59,17 @@ class Batch:
 
     def __init__(self, grid: Sequence[int], block: Sequence[int], numbers: range, era: int) -> None:
         self._grid, self._block, self._numbers = grid, block, numbers
-        self._threads = math.prod(block)
-        self.lanes = len(numbers) * self._threads
+        self.threads = math.prod(block)
+        self.lanes = len(numbers) * self.threads
         self._stamps, self.next_era = np.zeros(self.lanes, np.int64), era
         self._shared: dict[Buffer, Memory] = {}
         self.copies, self.products = Copies(self.lanes, THREAD), Products(self.lanes, THREAD)
+        self.transfers = Transfers(self.products)
 
     def frame(self, host: Frame) -> Frame:
         frame = Frame(host.memories, self.lanes, host)
         frame[BATCH], frame[THREAD] = self, np.arange(self.lanes)
-        frame[BLOCK], thread = np.divmod(frame[THREAD], self._threads)
+        frame[BLOCK], thread = np.divmod(frame[THREAD], self.threads)
         if len(self._numbers) == 1:
             frame[BLOCK] = 0
         frame.update(zip(BLOCK_INDICES, _coordinates(frame[BLOCK] + self._numbers.start, self._grid), strict=True))
@@ -77,10 +79,10 @@ class Batch:
 
     def require_whole_blocks(self, frame: Frame, meeting: str) -> None:
         if frame.size < self.lanes:
-            arrived = np.bincount(frame[THREAD] // self._threads)
-            for block in np.flatnonzero(arrived % self._threads)[:1]:
+            arrived = np.bincount(frame[THREAD] // self.threads)
+            for block in np.flatnonzero(arrived % self.threads)[:1]:
                 raise SimulationError(
-                    f"only {arrived[block]} of the {self._threads} threads of block"
+                    f"only {arrived[block]} of the {self.threads} threads of block"
                     f" {_coordinates(self._numbers[block], self._grid)} reach {meeting}"
                 )
 
@@ -89,8 +91,8 @@ class Batch:
         threads = frame[THREAD]
         if frame.size % members == 0:
             teams = threads.reshape(-1, members)
-            firsts = teams[:, :1] % self._threads
-            is_placed = (firsts % members == 0) & (firsts + members <= self._threads)
+            firsts = teams[:, :1] % self.threads
+            is_placed = (firsts % members == 0) & (firsts + members <= self.threads)
             if np.all(is_placed & (teams - teams[:, :1] == np.arange(members))):
                 return len(teams)
         raise SimulationError(f"only part of a team of {members} threads reaches {meeting}")
@@ -105,7 +107,7 @@ class Batch:
     def synchronize(self, frame: Frame) -> None:
         self.require_whole_blocks(frame, "a barrier")
         threads = frame[THREAD]
-        self._stamps[threads] = (self.next_era + frame[BLOCK]) * ERA + threads % self._threads
+        self._stamps[threads] = (self.next_era + frame[BLOCK]) * ERA + threads % self.threads
         self.next_era += len(self._numbers)
 
     def shared(self, frame: Frame, buffer: Buffer, shape: tuple[int, ...]) -> Memory:

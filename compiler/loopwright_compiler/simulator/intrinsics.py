@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from loopwright_compiler.ir.bulk import AwaitPhase, BulkLoad, InitializeBarriers, Release
 from loopwright_compiler.ir.intrinsic import Intrinsic
 from loopwright_compiler.ir.matrix import (
     CommitProducts,
@@ -11,7 +12,7 @@ from loopwright_compiler.ir.matrix import (
     Product,
     WaitForProducts,
 )
-from loopwright_compiler.simulator import matrices
+from loopwright_compiler.simulator import matrices, signals
 from loopwright_compiler.simulator.frame import Evaluator, Execute, Frame
 from loopwright_compiler.simulator.gpu import BATCH, WARP
 from loopwright_compiler.simulator.hazards import Products
@@ -31,6 +32,14 @@ def executor(statement: Intrinsic, evaluator: Evaluator) -> Execute:
             return _by_groups_of_warps("a commit of products", Products.commit)
         case WaitForProducts(pending):
             return _by_groups_of_warps("a wait for products", lambda products, frame: products.wait(frame, pending))
+        case InitializeBarriers():
+            return signals.initialize(statement, evaluator)
+        case BulkLoad():
+            return signals.load(statement, evaluator)
+        case AwaitPhase():
+            return signals.await_phase(statement, evaluator)
+        case Release():
+            return signals.release(statement, evaluator)
     raise TypeError(f"{statement} is not an instruction")
 
 

@@ -30,7 +30,7 @@ from loopwright_compiler.ir.stmt import (
     Wait,
     statements,
 )
-from loopwright_compiler.simulator import gpu, intrinsics
+from loopwright_compiler.simulator import gpu, intrinsics, signals
 from loopwright_compiler.simulator.errors import SimulationError
 from loopwright_compiler.simulator.expressions import evaluator
 from loopwright_compiler.simulator.footprint import (
@@ -75,6 +75,8 @@ class Interpreter:
                 return self._let(statement)
             case Allocate():
                 return self._allocate(statement)
+            case Produce(_, body, "apart"):
+                return signals.apart(body, self.evaluator, self.executor)
             case Produce():
                 return self._produce(statement)
             case Launch():
@@ -333,6 +335,7 @@ class Interpreter:
             with watching(watches + [(memory, gpu.watch_threads(memory, block)) for memory in memories]):
                 for batch in gpu.batches(grid, block, sum(shared.values()) + local * math.prod(block)):
                     body(batch.frame(frame))
+                    batch.transfers.require_finished()
 
         return run
 

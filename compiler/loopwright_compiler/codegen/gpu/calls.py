@@ -17,6 +17,8 @@ TYPES: Final = """
 
 LAUNCH: Final = "declare i32 @cuLaunchKernel(ptr, i32, i32, i32, i32, i32, i32, i32, ptr, ptr, ptr)"
 
+ENCODE: Final = "declare i32 @cuTensorMapEncodeTiled(ptr, i32, i32, ptr, ptr, ptr, ptr, ptr, i32, i32, i32, i32)"
+
 FIND: Final = """
 declare i32 @cuInit(i32)
 declare i32 @cuThreadExchangeStreamCaptureMode(ptr)

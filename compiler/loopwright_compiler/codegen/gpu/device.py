@@ -1,18 +1,20 @@
 """The module of functions that run on a GPU: one or two versions of each kernel."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loopwright_compiler.codegen.gpu.alignment import Alignment
+from loopwright_compiler.codegen.gpu.bulk import are_describable
 from loopwright_compiler.codegen.gpu.kernels import Kernel
+from loopwright_compiler.codegen.gpu.roles import with_roles
 from loopwright_compiler.codegen.gpu.statements import MOST_BLOCKS, SHARED_MEMORY, Signature, ThreadEmitter
 from loopwright_compiler.codegen.gpu.values import AMPERE
 from loopwright_compiler.codegen.gpu.widths import Widths
 from loopwright_compiler.codegen.lanes import Storage
 from loopwright_compiler.codegen.text import Module
 from loopwright_compiler.ir import build, stmt
+from loopwright_compiler.ir.bulk import ROW_ALIGNMENT, TensorMap
 from loopwright_compiler.ir.expr import TRUE, Buffer, Expr
-from loopwright_compiler.ir.matrix import Product
 from loopwright_compiler.ir.stmt import Allocate
 from loopwright_compiler.pipeline.stage import Pipeline
 from loopwright_runtime.cuda.target import Architecture
@@ -34,6 +36,7 @@ class Version:
     condition: Expr
     pointers: Mapping[Buffer, int]
     scratch_per_thread: Expr
+    maps: tuple[TensorMap, ...]
 
 
 class DeviceCode:
@@ -57,7 +60,7 @@ class DeviceCode:
         self, kernel: Kernel, outer: Mapping[Buffer, Storage], pipeline: Pipeline
     ) -> tuple[Signature, list[Version]]:
         self._shared_alignment = max(self._shared_alignment, kernel.shared.alignment)
-        self.is_specific |= any(isinstance(part, Product) and part.described for part in stmt.statements(kernel))
+        self.is_specific |= kernel.has_descriptors
         buffers = sorted(stmt.free_buffers(kernel), key=lambda buffer: buffer.id)
         shapes = {buffer: outer[buffer].shape for buffer in buffers}
         variables = stmt.free_variables(kernel).union(*[e.variables for shape in shapes.values() for e in shape])
@@ -73,15 +76,19 @@ class DeviceCode:
     def _version(
         self, kernel: Kernel, signature: Signature, pipeline: Pipeline, name: str, *, may_assume: bool
     ) -> Version:
+        kernel = replace(kernel, body=with_roles(kernel.body, kernel.consumers, has_maps=may_assume))
         own = {part.buffer: part.shape for part in stmt.statements(kernel) if isinstance(part, Allocate)}
         widths = Widths(kernel, {**signature.shapes, **own}, pipeline.sizes if may_assume else ())
         tensors = {tensor.buffer for tensor in (*pipeline.inputs, *pipeline.results)}
         alignment = Alignment(kernel, {**signature.shapes, **kernel.shared.shapes}, tensors, may_assume=may_assume)
         module = self._usual if may_assume else self._general
-        emitter = ThreadEmitter(module, self.isa, pipeline.facts, kernel, widths, alignment)
+        emitter = ThreadEmitter(module, self.isa, pipeline, kernel, widths, alignment)
         emitter.define(name, signature)
         multiples = [build.apply("eq", size % factor, 0) for size, factor in alignment.sizes.items()]
-        return Version(name, build.all_of([widths.condition, *multiples]), alignment.pointers, emitter.workspace)
+        maps = tuple(emitter.maps)
+        condition = build.all_of([widths.condition, *multiples, are_describable(maps, signature.shapes)])
+        pointers = alignment.pointers | {tensor_map.tensor: ROW_ALIGNMENT for tensor_map in maps}
+        return Version(name, condition, pointers, emitter.workspace, maps)
 
     @property
     def text(self) -> str:

@@ -7,12 +7,14 @@ from typing import Final
 
 from loopwright_compiler.codegen.gpu.audit import FAULT_RECORD, SINGLE, audit_launch, is_audit
 from loopwright_compiler.codegen.gpu.reductions import Reductions
+from loopwright_compiler.codegen.gpu.roles import launched
 from loopwright_compiler.codegen.gpu.scalars import as_scalars
 from loopwright_compiler.codegen.gpu.shared import SharedMemory, lay_out
 from loopwright_compiler.codegen.gpu.unrolling import unroll_further
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import FALSE, FAULT_FLAG, TRUE, Const, Expr
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.matrix import Product
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import (
     Allocate,
@@ -45,6 +47,12 @@ class Kernel(Launch):
     """A launch with neither lanes nor reductions across threads left in it."""
 
     shared: SharedMemory
+    consumers: tuple[Expr, ...]
+    """The shape of a block without its producer."""
+
+    @property
+    def has_descriptors(self) -> bool:
+        return any(isinstance(part, Product) and part.described for part in stmt.statements(self))
 
 
 def as_kernels(program: Program, architecture: Architecture) -> Program:
@@ -91,7 +99,7 @@ class _Planner:
         facts = facts_inside(launch, self._facts)
         reductions = Reductions(launch.block, self._numbering, facts, self._architecture.capability)
         body = _spelled_out(launch.body, facts, reductions, repeats=False)
-        return Kernel(launch.grid, launch.block, *lay_out(body, self._facts))
+        return Kernel(launch.grid, launched(body, launch.block), *lay_out(body, self._facts), launch.block)
 
     def _limits(self, kernel: Kernel, has_work: Expr) -> Iterator[Requirement]:
         stage = next((part.stage for part in stmt.statements(kernel) if isinstance(part, Produce)), "")

@@ -9,6 +9,7 @@ from loopwright_compiler.codegen.gpu import calls
 from loopwright_compiler.codegen.gpu.audit import FAULT_RECORD
 from loopwright_compiler.codegen.gpu.device import DeviceCode, Version
 from loopwright_compiler.codegen.gpu.kernels import Kernel
+from loopwright_compiler.codegen.gpu.maps import encoding_arguments, room_for_map
 from loopwright_compiler.codegen.gpu.statements import MOST_BLOCKS
 from loopwright_compiler.codegen.statements import ALIGNMENT, Emitter
 from loopwright_compiler.codegen.text import Function, Module, Value, integer
@@ -131,21 +132,34 @@ class _HostEmitter(Emitter):
         if definition not in self.function.module.definitions:
             self.function.module.definitions.append(definition)
 
-    def _choose(self, versions: list[Version]) -> Value:
-        function, usual = self.function, versions[0]
-        suits = self.values.of(usual.condition)
+    def _suits(self, usual: Version) -> Value:
+        function, suits = self.function, self.values.of(usual.condition)
         for buffer, alignment in usual.pointers.items():
             address = function.convert("ptrtoint", self.values.storage[buffer].pointer, "i64")
             is_aligned = function.compare("icmp eq", function.binary("and", address, alignment - 1), 0)
             suits = function.binary("and", suits, is_aligned)
-        return function.select(suits, _record(usual), _record(versions[-1]))
+        return suits
+
+    def _maps(self, usual: Version, suits: Value) -> list[Value]:
+        """The driver copies them at the launch. The general version takes none, and they may be impossible then."""
+        places = [room_for_map(self.function) for _ in usual.maps]
+
+        def encode() -> None:
+            for place, tensor_map in zip(places, usual.maps, strict=True):
+                _checked(self.function, "@cuTensorMapEncodeTiled", place, *encoding_arguments(self.values, tensor_map))
+
+        if places:
+            self._include(calls.ENCODE)
+            self._either(suits, encode)
+        return places
 
     def _launch(self, kernel: Kernel) -> None:
         assert self.pool is not None
         function, values = self.function, self.values
         signature, versions = self._device.add(kernel, values.storage, self._pipeline)
         self._kernels.append(versions)
-        record, stride = self._choose(versions), versions[0].scratch_per_thread
+        suits, stride = self._suits(versions[0]), versions[0].scratch_per_thread
+        record = function.select(suits, _record(versions[0]), _record(versions[-1]))
         self.workspace = build.maximum(self.workspace, build.product([stride, *kernel.grid, *kernel.block]))
         _checked(function, "@find", record)
         shared, *threads = [function.convert("trunc", values.of(e), "i32") for e in (kernel.shared.size, *kernel.block)]
@@ -153,6 +167,7 @@ class _HostEmitter(Emitter):
             self._include(calls.ALLOW)
             _checked(function, "@allow", record, shared)
         handle = function.let("ptr", 0, f"load atomic ptr, {record} acquire, align 8")
+        maps = self._maps(versions[0], suits)
         arguments = [self._free_scratch(), values.of(stride)]
         arguments += [self.scratch if b is FAULT_FLAG else values.storage[b].pointer for b in signature.shapes]
         for variable in signature.variables:
@@ -167,15 +182,16 @@ class _HostEmitter(Emitter):
                 rest = function.binary("sub", grid[axis], origin)
                 grid[axis] = function.intrinsic("smin.i64", rest, rest, integer(MOST_BLOCKS[axis]))
             blocks = [function.convert("trunc", extent, "i32") for extent in grid]
-            _checked(
-                function, "@cuLaunchKernel", handle, *blocks, *threads, shared, self.pool, self._pack(arguments), _NULL
-            )
+            packed = self._pack(arguments, maps)
+            _checked(function, "@cuLaunchKernel", handle, *blocks, *threads, shared, self.pool, packed, _NULL)
 
-    def _pack(self, arguments: list[Value]) -> Value:
+    def _pack(self, arguments: list[Value], maps: list[Value]) -> Value:
         """The driver takes a pointer to each argument."""
         function = self.function
-        slots, pointers = function.stack("i64", len(arguments)), function.stack("ptr", len(arguments))
+        slots, pointers = function.stack("i64", len(arguments)), function.stack("ptr", len(arguments) + len(maps))
         for number, argument in enumerate(arguments):
             function.store(argument, slot := function.offset(slots, "i64", number), 8)
             function.store(slot, function.offset(pointers, "ptr", number), 8)
+        for number, place in enumerate(maps, len(arguments)):
+            function.store(place, function.offset(pointers, "ptr", number), 8)
         return pointers

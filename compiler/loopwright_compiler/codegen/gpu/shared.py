@@ -7,6 +7,7 @@ from math import inf
 from typing import Final, TypeAlias
 
 from loopwright_compiler.ir import build, stmt
+from loopwright_compiler.ir.bulk import bulk_targets
 from loopwright_compiler.ir.expr import ZERO, Buffer, Expr
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.matrix import Product
@@ -63,7 +64,8 @@ def lay_out(body: Stmt, facts: Facts) -> tuple[Stmt, SharedMemory]:
 
 
 def _aligned_buffers(body: Stmt) -> set[Buffer]:
-    return {buffer for part in stmt.statements(body) if isinstance(part, Product) for buffer in part.described}
+    described = [buffer for part in stmt.statements(body) if isinstance(part, Product) for buffer in part.described]
+    return {*described, *bulk_targets(body)}
 
 
 def _are_apart(one: Span, other: Span, facts: Facts) -> bool:

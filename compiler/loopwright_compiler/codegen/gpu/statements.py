@@ -5,19 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Final
 
-from loopwright_compiler.codegen.gpu import copies, matrices, warp
+from loopwright_compiler.codegen.gpu import bulk, copies, matrices, warp
 from loopwright_compiler.codegen.gpu.accesses import accesses, all_nodes, steady_parts
 from loopwright_compiler.codegen.gpu.alignment import Alignment
 from loopwright_compiler.codegen.gpu.kernels import Kernel
-from loopwright_compiler.codegen.gpu.values import ThreadValues
+from loopwright_compiler.codegen.gpu.roles import moves_registers
+from loopwright_compiler.codegen.gpu.values import SHARED_POINTER, ThreadValues
 from loopwright_compiler.codegen.gpu.widths import Widths
 from loopwright_compiler.codegen.invariants import changed_buffers
 from loopwright_compiler.codegen.lanes import Storage
 from loopwright_compiler.codegen.statements import Emitter, Lease
 from loopwright_compiler.codegen.text import Module, Value, integer, memory_type
 from loopwright_compiler.ir import build, stmt
-from loopwright_compiler.ir.expr import FAULT_FLAG, ZERO, Buffer, Const, Expr, Var
-from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.bulk import TensorMap
+from loopwright_compiler.ir.expr import FAULT_FLAG, ONE, ZERO, Buffer, Const, Expr, Var
 from loopwright_compiler.ir.matrix import MatrixStatement
 from loopwright_compiler.ir.positions import position_in
 from loopwright_compiler.ir.stmt import (
@@ -35,6 +36,7 @@ from loopwright_compiler.ir.stmt import (
     Wait,
 )
 from loopwright_compiler.lower.tidy import facts_inside
+from loopwright_compiler.pipeline.stage import Pipeline
 from loopwright_runtime.cuda.target import MOST_THREADS_PER_BLOCK
 from loopwright_runtime.dtypes import BOOL
 from loopwright_runtime.target import InstructionSet, Target
@@ -46,14 +48,15 @@ _MOST_HOISTED: Final = 32
 """Each holds a register throughout its loop."""
 
 _GLOBAL: Final = "ptr addrspace(1)"
-SHARED_MEMORY: Final = Value("ptr addrspace(3)", 0, "@shared_memory")
+SHARED_MEMORY: Final = Value(SHARED_POINTER, 0, "@shared_memory")
 
 
 @dataclass(frozen=True, slots=True)
 class Signature:
     """A kernel takes its threads' scratch space and the bytes that each has there, and then these.
 
-    `origins` are the axes along which it may be launched in pieces. For each it takes the piece's first block.
+    `origins` are the axes along which it may be launched in pieces. For each it takes the piece's first block. A
+    version with bulk copies takes their maps last.
     """
 
     shapes: Mapping[Buffer, tuple[Expr, ...]]
@@ -68,21 +71,23 @@ class ThreadEmitter(Emitter):
         self,
         module: Module,
         isa: InstructionSet,
-        facts: Facts,
+        pipeline: Pipeline,
         kernel: Kernel,
         widths: Widths,
         alignment: Alignment,
     ) -> None:
-        super().__init__(module, Target(isa, 1), facts)
+        super().__init__(module, Target(isa, 1), pipeline.facts)
         self._kernel, self._depth = kernel, 0
         self._shapes: dict[Buffer, tuple[Expr, ...]] = {}
         """Those of the buffers in global and shared memory."""
-        self.values = ThreadValues(self.function, isa, self._fold, facts, widths, alignment)
+        self.maps: dict[TensorMap, Value] = {}
+        self.values = ThreadValues(self.function, isa, self._fold, pipeline, widths, alignment)
 
     def define(self, name: str, signature: Signature) -> None:
         function, kernel = self.function, self._kernel
         scratch, stride = function.parameter(_GLOBAL, "noalias"), function.parameter("i64")
         self._take(signature)
+        self.maps = {tensor_map: bulk.map_parameter(function) for tensor_map in bulk.tensor_maps(kernel)}
         for buffer, offset in kernel.shared.offsets.items():
             start = function.offset(SHARED_MEMORY, "i8", self.values.narrow(offset))
             self.values.storage[buffer] = Storage(start, kernel.shared.shapes[buffer])
@@ -99,7 +104,9 @@ class ThreadEmitter(Emitter):
         # These bounds tell ptxas how many registers a thread may have.
         extents = [extent.value for extent in kernel.block if isinstance(extent, Const)]
         bounds = ",".join(map(str, extents if len(extents) == 3 else [MOST_THREADS_PER_BLOCK]))
-        function.define_as(f"ptx_kernel void @{name}", f'#0 "nvvm.maxntid"="{bounds}"')
+        # Registers can move between warps only if it is known that a block starts with all of them.
+        alone = ' "nvvm.minctasm"="1"' * moves_registers(kernel)
+        function.define_as(f"ptx_kernel void @{name}", f'#0 "nvvm.maxntid"="{bounds}"{alone}')
 
     def _take(self, signature: Signature) -> None:
         function, values, kernel = self.function, self.values, self._kernel
@@ -116,7 +123,10 @@ class ThreadEmitter(Emitter):
             if axis in signature.origins:
                 number = function.binary("add", function.convert("zext", number, "i64"), function.parameter("i64"))
             values.bind(block, number)
-            values.bind(thread, self._special_register("tid", axis, kernel.block[axis]))
+            number = self._special_register("tid", axis, kernel.block[axis])
+            # A warp has registers in common, for descriptors and slots. A shuffle shows ptxas that its lanes agree.
+            is_common = axis and matrices.has_products(kernel) and kernel.block[axis] is not ONE
+            values.bind(thread, warp.of_first_lane(function, number) if is_common else number)
 
     def _watching_for_faults(self, kernel: Kernel) -> None:
         """The thread keeps its own flag in a register until it ends, so that a checked read needs no real branch."""
@@ -150,6 +160,9 @@ class ThreadEmitter(Emitter):
                 super().emit(statement)
             case If(condition, then, otherwise):
                 test = values.of(condition)
+                if condition.from_data and matrices.has_products(statement):
+                    word = warp.of_first_lane(self.function, self.function.convert("zext", test, "i32"))
+                    test = self.function.compare("icmp ne", word, 0)
                 self._either(test, lambda: self._given(condition, then), lambda: self._given(~condition, otherwise))
             case For():
                 with values.scope(None):
@@ -171,6 +184,9 @@ class ThreadEmitter(Emitter):
                 values.forget(*self._kernel.shared.offsets)
             case _ if isinstance(statement, MatrixStatement):
                 matrices.emit(values, statement)
+            case _ if isinstance(statement, bulk.BulkStatement):
+                bulk.emit(values, statement, self.maps)
+                values.forget(*self._kernel.shared.offsets)
             case _:
                 super().emit(statement)
 
@@ -206,13 +222,13 @@ class ThreadEmitter(Emitter):
             if not others and values.is_ready(value):
                 self._name(variable, value)
         outside = [(b, self._shapes[b], i) for b, i in accesses(body) if b in self._shapes and b in values.widths.small]
-        positions = {(buffer, position_in(indices, shape)): indices for buffer, shape, indices in outside}
+        positions = dict.fromkeys([(buffer, position_in(indices, shape)) for buffer, shape, indices in outside])
         tested = [node.children[0] for node in all_nodes(body) if build.is_op(node, "nonneg")]
         indices = [position for _, position in positions] + [index for index in tested if index in values.widths.narrow]
         parts = dict.fromkeys([part for index in indices for part in steady_parts(index, values.is_ready)])
         if len(parts) <= _MOST_HOISTED:
             for index in parts:
                 values.narrow(index)
-            for (buffer, position), element in positions.items():
-                if buffer in self._kernel.shared.offsets and values.is_ready(position):
-                    values.pointer_to(buffer, element)
+            for buffer, position in [place for place in positions if place[0] in self._kernel.shared.offsets]:
+                steady = [term for term in build.linear_parts(position)[0] if values.is_ready(term[0])]
+                values.pointer_at(buffer, build.from_parts(tuple(steady)))
