@@ -56,3 +56,8 @@ def search_reducer(kind: str, dtype: DType, counter: DType, numbering: Numbering
     return Reducer(
         (best, place), (value, position), choose((wins | wins_tie) & (position >= 0)), choose(wins), identity
     )
+
+
+def is_simple(reducer: Reducer, operation: str) -> bool:
+    """Whether it is the built-in reducer that applies this operation, and no custom one that looks like it."""
+    return reducer.left[0].label == "state" and build.is_op(reducer.combine[0], operation)
