@@ -14,13 +14,13 @@ import numpy as np
 
 from loopwright_compiler.language import tree
 from loopwright_compiler.language.tree import Expr
-from loopwright_compiler.reference import reductions
+from loopwright_compiler.reference import reductions, rescaling
 from loopwright_compiler.reference.binding import Binding
 from loopwright_compiler.reference.faults import Faults
 from loopwright_compiler.reference.operations import apply, cast
 from loopwright_compiler.reference.reductions import Block
 from loopwright_compiler.reference.structure import Structure
-from loopwright_compiler.reference.values import Array, Value, exact, holder, select, worst
+from loopwright_compiler.reference.values import Array, Value, bounded, exact, holder, select, worst
 from loopwright_runtime.dtypes import BOOL
 
 _BLOCK_TERMS: Final = 1 << 17
@@ -174,6 +174,8 @@ class Interpreter:
 
         values: Sequence[Value]
         match reduction.kind:
+            case "sum" if reduction in self._structure.rescalings:
+                values = [self._rescaled_sum(reduction, scope, walk)]
             case "sum":
                 values = [reductions.sum_of(blocks(), dtype)]
             case "prod":
@@ -191,6 +193,25 @@ class Interpreter:
         if walk.unknown is not None:
             values = [value.unknown_where(walk.unknown) for value in values]
         return [value.with_faults(walk.fault) for value in values]
+
+    def _rescaled_sum(self, reduction: tree.Reduction, scope: Scope, walk: _Walk) -> Value:
+        dtype, aside = reduction.terms[0].dtype, _Walk()
+        relative, absolute, rounds_first = np.zeros(()), np.zeros(()), np.asarray(False)
+        for found in self._structure.rescalings[reduction]:
+            [shift] = self.evaluate((found.shift,), scope)
+            scores = self._blocks(found.scores, scope, (), None, aside)
+            applies, count = rescaling.rises(scores, found.shift.dtype, shift or exact(0, dtype))
+            aside.complete &= shift is not None
+            relative = relative + rescaling.drift(count, found.shift.dtype)
+            for deviation in found.deviations:
+                reach = rescaling.magnitude_of(self._blocks(deviation, scope, (), None, aside), dtype)
+                absolute = absolute + np.where(applies if found.is_normalised else count > 0, reach, 0)
+                rounds_first = rounds_first | (found.is_normalised & applies & np.isinf(reach))
+        total = reductions.sum_of(self._blocks(reduction, scope, (), None, walk), dtype, relative)
+        walk.complete &= aside.complete
+        error = total.radius + np.where(np.isfinite(total.nominal), np.nan_to_num(absolute, nan=np.inf), 0)
+        # A weight that is rounded before it is divided may not be 0, where plain loops have 0 times infinity.
+        return bounded(total.nominal, error).unknown_where(rounds_first & np.isnan(total.nominal))
 
     def _fold(self, reduction: tree.Reduction, blocks: Iterator[Block], scope: Scope, walk: _Walk) -> Sequence[Value]:
         reducer = reduction.reducer

@@ -59,7 +59,8 @@ class Block:
         return self.flat(self.present.nominal | self.present.uncertain).sum(0)
 
 
-def sum_of(blocks: Iterable[Block], dtype: DType) -> Value:
+def sum_of(blocks: Iterable[Block], dtype: DType, rescaled: Array | None = None) -> Value:
+    """`rescaled` is a further relative error that each term may have."""
     total: Any = exact(0, dtype).nominal
     magnitude: Any = 0.0
     inherited: Any = None
@@ -69,15 +70,15 @@ def sum_of(blocks: Iterable[Block], dtype: DType) -> Value:
     for block in blocks:
         factors = block.terms if len(block.terms) == 2 else (block.term(exact(0, dtype)),)
         roundings = len(factors) - 2
-        total = total + _contract(block, *(factor.nominal for factor in factors))
+        total = total + contract(block, *(factor.nominal for factor in factors))
         count = count + block.count
         if not dtype.is_float and all(factor.error is None for factor in factors):
             continue
         sizes = [np.abs(factor.nominal) for factor in factors]
-        magnitude = magnitude + _contract(block, *sizes)
+        magnitude = magnitude + contract(block, *sizes)
         for place, factor in enumerate(factors):
             if factor.error is not None:
-                error = _contract(block, factor.error, *sizes[:place], *sizes[place + 1 :])
+                error = contract(block, factor.error, *sizes[:place], *sizes[place + 1 :])
                 inherited = error if inherited is None else inherited + error
                 sizes[place] = sizes[place] + factor.error
             if np.any(whole):
@@ -94,6 +95,8 @@ def sum_of(blocks: Iterable[Block], dtype: DType) -> Value:
     worst_case = np.maximum(count + roundings, 0) * 1.01 * form.roundoff * reach
     rounding = np.minimum(np.maximum(random, drift), worst_case) + np.where(worst_case > 0, count * form.tiny, 0)
     error = inherited + np.where(whole & (inherited == 0) & (magnitude <= form.integers), 0, rounding)
+    if rescaled is not None:
+        error = error + np.where(rescaled > 0, rescaled * reach + count * form.tiny, 0)
     if np.max(reach, initial=0) < form.largest / 2:
         return bounded(total, error)
     error = np.where(np.isfinite(total), error, np.where(np.isfinite(inherited), 0, np.inf))
@@ -102,7 +105,7 @@ def sum_of(blocks: Iterable[Block], dtype: DType) -> Value:
     return overflow(total, error, form).unknown_where(either)
 
 
-def _contract(block: Block, *factors: Array) -> Array:
+def contract(block: Block, *factors: Array) -> Array:
     """The sum over the block's steps of the product of one or two factors, which is never held in memory."""
     if len(factors) == 1:
         return np.asarray(block.flat(factors[0]).sum(0))

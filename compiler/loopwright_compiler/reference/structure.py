@@ -5,6 +5,8 @@ from typing import Final
 
 from loopwright_compiler.language import tree, walk
 from loopwright_compiler.language.tree import Expr
+from loopwright_compiler.reference.rescaling import Rescaling
+from loopwright_compiler.reference.weights import Finder
 
 _LARGEST_INLINED: Final = 32
 _DEEPEST_LAZY: Final = 100
@@ -38,7 +40,10 @@ class Structure:
         """The nodes whose cost depends on the arguments. In a branch that is not taken it could be without limit."""
         self._heights: dict[Expr, int] = {}
         self._programs: dict[tuple[Expr, ...], list[tuple[Expr, list[Expr]]]] = {}
-        nodes = [post_order(stage.values) for stage in stages]
+        self.rescalings: dict[tree.Reduction, list[Rescaling]] = {}
+        """For each sum that an online softmax could rescale, what that may cost."""
+        finder = Finder(stages)
+        nodes = [post_order([*stage.values, *self._rescalings_in(stage, finder)]) for stage in stages]
         for node in (node for stage_nodes in nodes for node in stage_nodes):
             self._describe(node)
         reads = [[n for n in stage if isinstance(n, tree.Read) and n.tensor in self.places] for stage in nodes]
@@ -61,6 +66,15 @@ class Structure:
             reduces = any(isinstance(node, tree.Reduce) for node in stage_nodes)
             if size <= _LARGEST_INLINED and not reduces and at not in shifted:
                 self.inlined[at] = size
+
+    def _rescalings_in(self, stage: tree.Stage, finder: Finder) -> list[Expr]:
+        """Notes them, and gives what must be evaluated for them."""
+        roots: list[Expr] = []
+        for reduction in [node.reduction for node in post_order(stage.values) if isinstance(node, tree.Reduce)]:
+            if found := [Rescaling.of(reduction, weights) for weights in finder.weights_of(reduction)]:
+                self.rescalings[reduction] = found
+                roots += [root for rescaling in found for root in rescaling.roots]
+        return roots
 
     def _describe(self, node: Expr) -> None:
         inner = walk.children(node)
