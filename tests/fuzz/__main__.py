@@ -9,7 +9,7 @@ import re
 import sys
 
 from tests.fuzz.campaign import run
-from tests.fuzz.check import is_for_gpu
+from tests.fuzz.check import is_for_gpu, is_for_tensor_cores
 from tests.fuzz.report import Report
 
 
@@ -27,10 +27,12 @@ def main():
     parser.add_argument("--show", type=int, default=3, help="how many failures of each cause to shrink and print")
     parser.add_argument("--no-shrink", action="store_true", help="print failures as they were generated")
     parser.add_argument("--gpu", action="store_true", help="only the seeds that give a GPU schedule, about a third")
+    parser.add_argument("--tensor-cores", action="store_true", help="only the seeds for tensor cores, one in 17")
     options = parser.parse_args()
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
     report, seeds = Report(), filter(is_for_gpu, options.seeds) if options.gpu else options.seeds
+    seeds = filter(is_for_tensor_cores, seeds) if options.tensor_cores else seeds
     try:
         run(seeds, report, jobs=options.jobs, show=options.show, shrinks=not options.no_shrink)
     except KeyboardInterrupt:

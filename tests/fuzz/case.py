@@ -20,6 +20,8 @@ class Case:
     tuner_seed: int | None = None
     """If set, the tuner writes the schedule, and 0 asks for its first choices."""
     gpu: bool = False
+    emulated: bool = False
+    """Whether its PTX runs too, on the mock driver."""
     isa: str = "cpu"
     threads: int = 2
     seed: int = 0

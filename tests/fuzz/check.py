@@ -1,5 +1,6 @@
 """Runs one case in this process, and compares the simulator and native code with the reference."""
 
+import os
 import re
 import signal
 import time
@@ -23,10 +24,14 @@ from loopwright_runtime.kernel import Kernel
 from loopwright_tuner.schedules import default_schedule, write_schedule
 from loopwright_workers.trials.guarded import GuardedArray, Placement
 from tests.fuzz.case import Failure, Outcome
+from tests.fuzz.contractions import random_contraction
 from tests.fuzz.coverage import coverage_of
 from tests.fuzz.data import arguments_for, rough_arguments_for
 from tests.fuzz.operators import random_operator
 from tests.fuzz.variants import other_calls, own_variant, random_variants, with_spans
+from tests.gpu import mock
+from tests.gpu.bare import Bare, StatusError
+from tests.gpu.checking import run_on_device
 
 _SIMULATOR_SECONDS = 2
 """A schedule that recomputes a lot can take the simulator minutes. The report counts those that were cut short."""
@@ -47,6 +52,10 @@ def check(job, announce=lambda phase, case: None):
 
 def is_for_gpu(seed):
     return _random_case(Random(seed), seed).gpu
+
+
+def is_for_tensor_cores(seed):
+    return seed % 17 == 16
 
 
 def gist(message):
@@ -108,7 +117,7 @@ class _Run:
                     write_schedule(problem, target, choose) if case.tuner_seed else default_schedule(problem, target)
                 )
                 case = outcome.case = replace(case, schedule=schedule)
-        elif random:
+        elif random and not case.schedule:
             with self._in("generate"):
                 schedule = random_variants(random, case, problem, has_cpu=machine_of(target).has_cpu)
                 case = outcome.case = replace(case, schedule=schedule)
@@ -125,6 +134,8 @@ class _Run:
             outcome.coverage = coverage_of(*own_variant(case, problem))
             calls = [case, *other_calls(case, problem)]
         self._compare("simulator", simulated, operator, case)
+        if case.emulated:
+            self._emulate(problem, target)
         for call in calls if native else calls[1:3]:
             self._compare("native" if native else "simulator", native or simulated, operator, call)
         for call in calls[:2] if case.numerics == "fixed" else ():
@@ -136,6 +147,17 @@ class _Run:
                 arguments = rough_arguments_for(call, operator)
                 kernels = native or simulated, _plain_loops(call, operator)
                 require_same_bits(*[self._call(kernel, call, operator, arguments) for kernel in kernels])
+
+    def _emulate(self, problem, target):
+        case = self._outcome.case
+        with self._in("compile"):
+            artifact = compile_kernel(problem, case.schedule, target)
+        self._outcome.notes.update(
+            f"with {word}" for word in ("mma.sync", "wgmma", "cp.async.bulk") if word in artifact.ptx
+        )
+        os.environ.update(mock.machine())
+        mock.library().mock_recover()
+        self._compare("emulator", Kernel(artifact), problem.operator, case)
 
     def _kernels(self, problem, target):
         case, native = self._outcome.case, None
@@ -149,9 +171,10 @@ class _Run:
 
     def _compare(self, phase, kernel, operator, case):
         notes, arguments = self._outcome.notes, arguments_for(case, operator)
+        seconds = _SIMULATOR_SECONDS * (3 if case.emulated else 1)
         try:
-            with self._in(phase), _time_limit(_SIMULATOR_SECONDS if phase == "simulator" else 0):
-                results = self._call(kernel, case, operator, arguments)
+            with self._in(phase), _time_limit(seconds if phase == "simulator" else 0):
+                results = (_call_on_device if phase == "emulator" else self._call)(kernel, case, operator, arguments)
         except _OutOfTime:
             notes.add("too long to simulate")
             return
@@ -203,6 +226,8 @@ def require_same_bits(results, expected):
 
 
 def _random_case(random, seed):
+    if is_for_tensor_cores(seed):
+        return random_contraction(random, seed)
     case = replace(random_operator(random), seed=seed, threads=random.choice([2, 3]))
     case = replace(case, numerics="fixed" if seed % 7 == 6 else "default")
     case = with_spans(random, case) if seed % 5 == 4 else case
@@ -272,6 +297,16 @@ def _call(kernel, case, operator, arguments):
         if where := output.trespass():
             raise _Wrong("a write outside a result", where)
     return results
+
+
+def _call_on_device(kernel, case, operator, arguments):
+    sizes = {name: case.sizes[name] for name in case.symbolic}
+    try:
+        with Bare() as cuda:
+            return run_on_device(cuda, kernel, operator, case.sizes, arguments | sizes, misaligned=case.seed % 5 == 0)
+    except StatusError:
+        complaint = mock.library().mock_complaint().decode()
+        raise _Wrong(gist(re.sub(r"^\w+: \w+: |, in thread .*", "", complaint)), complaint) from None
 
 
 @contextmanager

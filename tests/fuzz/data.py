@@ -40,6 +40,8 @@ def _values(case, name, dtype, shape):
     values = random.integers(lowest, highest, shape, endpoint=True)
     if dtype.is_float and style < 0.1:
         values = values + random.random(shape)
-    elif dtype.is_float and style < 0.2 and shape:
-        values = np.where(random.random(shape) < 0.06, random.choice([np.nan, np.nan, np.inf, -np.inf], shape), values)
+    elif dtype.is_float and style < (0.4 if case.emulated else 0.2) and shape:
+        # Many in a large tensor would leave no long sum finite.
+        share = min(0.06, 3 / max(values.size, 1))
+        values = np.where(random.random(shape) < share, random.choice([np.nan, np.nan, np.inf, -np.inf], shape), values)
     return np.asarray(values).astype(dtype.numpy)

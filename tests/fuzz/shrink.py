@@ -33,7 +33,9 @@ def shrink(outcome, check, seconds=40):
 def _plainer(case):
     if case.tuner_seed is not None:
         yield replace(case, tuner_seed=None)
-    if case.gpu:
+    if case.emulated:
+        yield replace(case, emulated=False)
+    elif case.gpu:
         yield replace(case, gpu=False, isa="cpu")
     for name in case.spans:
         yield replace(case, spans={other: span for other, span in case.spans.items() if other != name})
@@ -42,7 +44,7 @@ def _plainer(case):
             yield replace(case, **{field: tuple(other for other in getattr(case, field) if other != name)})
 
 
-def _without(lines, names):
+def without_steps(lines, names):
     """The steps that use none of these names, nor any that such a step gives."""
     names, kept = set(names), []
     for line in lines:
@@ -61,13 +63,13 @@ def _fewer_steps(case):
     for place in reversed(range(len(lines))):
         given, _, call = lines[place].rpartition(" = ")
         names, later = _WORD.findall(given), lines[place + 1 :]
-        yield replace(case, schedule="".join(lines[:place] + _without(later, names)))
+        yield replace(case, schedule="".join(lines[:place] + without_steps(later, names)))
         # Or later steps use what this one started from: the stage, or a loop.
         stage, _, *arguments = _WORD.findall(call)
         for name in names:
             for original in [stage, *arguments[:2]]:
                 renamed = [re.sub(rf"\b{name}\b", original, line) for line in later]
-                yield replace(case, schedule="".join(lines[:place] + _without(renamed, names)))
+                yield replace(case, schedule="".join(lines[:place] + without_steps(renamed, names)))
 
 
 def _smaller_factors(case):
@@ -172,7 +174,7 @@ def _pruned(case, function):
     return replace(
         case,
         operator="\n    ".join(lines) + "\n",
-        schedule="".join(_without(case.schedule.splitlines(keepends=True), gone)),
+        schedule="".join(without_steps(case.schedule.splitlines(keepends=True), gone)),
         sizes={name: size for name, size in case.sizes.items() if name in needed},
         ranges={name: span for name, span in case.ranges.items() if name in needed},
         symbolic=tuple(name for name in case.symbolic if name in needed),

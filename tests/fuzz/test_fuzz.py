@@ -28,9 +28,9 @@ def chain(A: f32[M, N], B: f32[N]) -> f32[M]:
 )
 
 
-def test_random_operators_and_schedules_agree_with_the_reference():
+def test_random_operators_and_schedules_agree_with_the_reference(thorough):
     report = Report()
-    campaign.run(range(250), report, jobs=2, show=1, shrinks=False)
+    campaign.run(range(250 if thorough else 70), report, jobs=2, show=1, shrinks=False)
     assert not report.failures, str(report)
     assert report.accepted["cases"] >= report.cases / 2
     assert report.mean("steps") >= 6

@@ -137,6 +137,10 @@ def test_threads_share_memory_across_a_barrier(cuda, fill):
     assert cuda.run(f"{fill} bar.sync 0; {READ_MIRROR}", COUNTING, target).tolist() == COUNTING[::-1].tolist()
 
 
+def test_threads_share_memory_across_a_named_barrier(cuda):
+    assert cuda.run(f"{WRITE_MINE} bar.sync 3, 64; {READ_MIRROR}", COUNTING).tolist() == COUNTING[::-1].tolist()
+
+
 def test_an_asynchronous_copy_fills_the_rest_with_zeros(cuda):
     body = f"cp.async.ca.shared.global [%mine], [%in], 4, 1; cp.async.wait_all; {READ_MINE}"
     assert cuda.run(body, COUNTING + 0x700, "sm_80").tolist() == COUNTING.tolist()
@@ -173,6 +177,15 @@ def test_shared_memory_starts_as_nan(cuda, mock_gpu):
         (f"{COPY_MINE} bar.sync 0; cp.async.wait_group 0; {READ_MIRROR}", "LAUNCH_FAILED", "shared byte"),
         ("ld.param.u64 %d1, [second]; st.global.b32 [%d1], %thread;", "LAUNCH_FAILED", "a race on global byte 0"),
         ("st.global.b32 [%out], 1; ld.global.nc.b32 %r1, [%out];", "LAUNCH_FAILED", "non-coherent"),
+        ("bar.sync 1, 96;", "LAUNCH_FAILED", "a deadlock: too few threads"),
+        (f"{WRITE_MINE} bar.sync 1, 32; {READ_MIRROR}", "LAUNCH_FAILED", "a race"),
+        (f"{WRITE_MINE} bar.arrive 1, 64; {READ_MIRROR}", "LAUNCH_FAILED", "a race"),
+        ("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r1}, [%mine];", "MISALIGNED_ADDRESS", "thread (1, 0, 0)"),
+        (
+            "setp.ne.u32 %p1, %thread, 7; @%p1 ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r1}, [dynamic];",
+            "LAUNCH_FAILED",
+            "all 32 lanes must come here",
+        ),
         ("frobnicate.b32 %r1;", "INVALID_PTX", "line 15 of the PTX: the emulator does not know this instruction"),
         ("add.rz.f32 %r1, %r1, %r1;", "INVALID_PTX", "does not know .rz"),
         ("bra nowhere;", "INVALID_PTX", "unknown name nowhere"),
