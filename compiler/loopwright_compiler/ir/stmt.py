@@ -105,12 +105,13 @@ class Allocate:
 class Produce:
     """Marks the statements that compute a stage.
 
-    A pipeline computes it `ahead`, between barriers of its own, and waits for it too if it is `asynchronous`.
+    A pipeline computes it `ahead`, between barriers of its own, and waits for it too if it is `asynchronous`. What is
+    `apart` is run by a producer: further threads, which the launch does not count, while the others go on.
     """
 
     stage: str
     body: Stmt
-    timing: Literal["now", "ahead", "asynchronous"] = "now"
+    timing: Literal["now", "ahead", "asynchronous", "apart"] = "now"
 
 
 @dataclass(frozen=True, slots=True)

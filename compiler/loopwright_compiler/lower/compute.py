@@ -16,7 +16,9 @@ from loopwright_compiler.pipeline.stage import Numbering
 
 
 class Computation:
-    """`kept` are the stage's buffers that have storage. `meeting` counts the loops inside which threads must meet.
+    """`kept` are the stage's buffers that have storage.
+
+    `meeting` counts the loops inside which threads must meet, and `hosting` those inside which a stage is placed.
 
     `writers` are the thread indices along which the stage's storage is shared: of the threads that differ only in those
     and compute the same point, the first writes it.
@@ -29,11 +31,12 @@ class Computation:
         numbering: Numbering,
         kept: frozenset[Buffer],
         meeting: int,
+        hosting: int,
         writers: tuple[Var, ...],
         prefetches: Stmt,
     ) -> None:
         self.loops, self.nest, self.numbering, self.kept = loops, nest, numbering, kept
-        self.meeting, self.writers, self.prefetches = meeting, writers, prefetches
+        self.meeting, self.hosting, self.writers, self.prefetches = meeting, hosting, writers, prefetches
         self.stage = loops.plan.stage
 
     def start(self, place: Place) -> Frontier:

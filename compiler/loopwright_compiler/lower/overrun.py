@@ -1,21 +1,23 @@
-"""Lets a partial tile of accumulators run as a whole one, where all that it reads is in shared memory.
+"""Lets a partial tile of registers run as a whole one, where all that it reads is on the chip.
 
-The extra steps read elements that nobody filled, into accumulators that nobody stores. A block at the edge then runs
+The extra steps read elements that nobody filled, into registers that nobody stores. A block at the edge then runs
 the same arithmetic as any other, with no guard and no second copy of the code.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 
 from loopwright_compiler.ir.expr import Buffer, Const, Expr, Fold, Load, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.simplify import proves
 from loopwright_compiler.ir.stmt import (
+    THREAD_INDICES,
     Allocate,
     Block,
     For,
     If,
     Lanes,
+    Let,
     Stmt,
     Store,
     buffers_read,
@@ -30,7 +32,11 @@ from loopwright_compiler.lower.tidy import facts_inside, map_inside
 
 def overrun_tiles(launch: Stmt, spare: Set[Var], facts: Facts) -> Stmt:
     """In the loops over `spare`, which start at 0, any step that is left out has accumulators that are never used."""
-    allocations = {part.buffer: part for part in statements(launch) if isinstance(part, Allocate)}
+    allocations = _allocations(launch)
+
+    def accumulates(written: Set[Buffer], read: Set[Buffer]) -> bool:
+        wanted = dict.fromkeys(read, "shared") | dict.fromkeys(written, "register")
+        return not written.isdisjoint(read) and all(allocations[b].scope == scope for b, scope in wanted.items())
 
     def visit(statement: Stmt, facts: Facts) -> Stmt:
         statement = map_inside(statement, facts, visit)
@@ -43,21 +49,53 @@ def overrun_tiles(launch: Stmt, spare: Set[Var], facts: Facts) -> Stmt:
             if isinstance(statement, For)
             else replace(statement, count=Const(statement.width))
         )
-        return _speculative(whole) if _is_harmless(whole, allocations, facts) else statement
+        return _speculative(whole) if _is_harmless(whole, accumulates, allocations, facts) else statement
 
     return visit(launch, facts) if spare else launch
 
 
-def _is_harmless(statement: Stmt, allocations: Mapping[Buffer, Allocate], facts: Facts) -> bool:
-    """Whether it only updates accumulators, from within the bounds of shared memory."""
-    if isinstance(statement, For | Lanes | If | Block):
-        inner = facts_inside(statement, facts)
-        return not buffers_read(statement) and all(_is_harmless(c, allocations, inner) for c in children(statement))
+def overrun_fragments(launch: Stmt, fragments: Set[Buffer], facts: Facts) -> Stmt:
+    """Drops the tests of a row or a column where a stage in a team's registers is computed from registers alone."""
+    allocations = _allocations(launch)
+
+    def computes(written: Set[Buffer], read: Set[Buffer]) -> bool:
+        is_own = all(buffer in fragments or allocations[buffer].scope == "register" for buffer in read)
+        return is_own and written <= fragments and written.isdisjoint(read)
+
+    def visit(statement: Stmt, facts: Facts, lanes: frozenset[Var]) -> Stmt:
+        if isinstance(statement, Let) and statement.value.variables == {THREAD_INDICES[0]}:
+            lanes |= {statement.variable}
+        statement = map_inside(statement, facts, lambda child, inner: visit(child, inner, lanes))
+        match statement:
+            case If(condition, then, Block(())) if condition.variables & lanes and not condition.from_data:
+                whole = then
+            case For(kind="unrolled", reduces=False, most_steps=int(steps)) if not isinstance(statement.stop, Const):
+                whole = replace(statement, stop=Const(steps))
+            case _:
+                return statement
+        return _speculative(whole) if _is_harmless(whole, computes, allocations, facts) else statement
+
+    return visit(launch, facts, frozenset()) if fragments else launch
+
+
+def _allocations(launch: Stmt) -> dict[Buffer, Allocate]:
+    return {part.buffer: part for part in statements(launch) if isinstance(part, Allocate)}
+
+
+def _is_harmless(
+    statement: Stmt,
+    is_allowed: Callable[[Set[Buffer], Set[Buffer]], bool],
+    allocations: Mapping[Buffer, Allocate],
+    facts: Facts,
+) -> bool:
+    """Whether it stays within the bounds of the launch's own buffers, and may write and read those that it does."""
+    if isinstance(statement, For | Lanes | If | Let | Block):
+        inner, parts = facts_inside(statement, facts), children(statement)
+        return not buffers_read(statement) and all(_is_harmless(p, is_allowed, allocations, inner) for p in parts)
     if not isinstance(statement, Store):
         return False
-    read, own = buffers_read(statement), {write.buffer for write in statement.writes}
-    scopes = {buffer: allocations[buffer].scope if buffer in allocations else "global" for buffer in read | own}
-    if own.isdisjoint(read) or any(scope != ("register" if b in own else "shared") for b, scope in scopes.items()):
+    read, written = buffers_read(statement), {write.buffer for write in statement.writes}
+    if not allocations.keys() >= read | written or not is_allowed(written, read):
         return False
 
     def is_inside(node: Expr) -> bool:
@@ -66,7 +104,8 @@ def _is_harmless(statement: Stmt, allocations: Mapping[Buffer, Allocate], facts:
         pairs = zip(node.children, allocations[node.buffer].shape, strict=True)
         return all(not index.buffers and proves(facts, (index >= 0) & (index < extent)) for index, extent in pairs)
 
-    return all(map(is_inside, nodes(expressions(statement))))
+    targets = [Load(write.buffer, write.indices) for write in statement.writes]
+    return all(map(is_inside, nodes([*targets, *expressions(statement)])))
 
 
 def _speculative(statement: Stmt) -> Stmt:

@@ -28,6 +28,7 @@ from loopwright_compiler.ir.stmt import (
     Stmt,
     Store,
     block,
+    buffers_written,
     children,
     expressions,
     free_variables,
@@ -65,7 +66,8 @@ def _partition(statement: Stmt, facts: Facts, allowance: int) -> Stmt:
     if isinstance(statement, Launch):
         shared = shared_buffers(statement)
         if _threads_meet(statement, shared):
-            return _whole_vectors(_stretches(statement, facts, shared, ()), facts)
+            totals = frozenset([part.total.buffer for part in statements(statement) if isinstance(part, Product)])
+            return _whole_vectors(_stretches(statement, facts, shared, totals, ()), facts)
         return _whole_vectors(_inside(statement, facts, allowance), facts)
     if isinstance(statement, Let) or (isinstance(statement, For) and statement.kind != "unrolled"):
         inner = facts_inside(statement, facts)
@@ -82,11 +84,15 @@ def _threads_meet(root: Stmt, shared: frozenset[Buffer]) -> bool:
     return holds_meeting(root, shared) or any(isinstance(inner, AllReduce | Product) for inner in statements(root))
 
 
-def _stretches(statement: Stmt, facts: Facts, shared: frozenset[Buffer], threads: tuple[Let, ...]) -> Stmt:
+def _stretches(
+    statement: Stmt, facts: Facts, shared: frozenset[Buffer], totals: frozenset[Buffer], threads: tuple[Let, ...]
+) -> Stmt:
     """All the `threads` take the same copy, since a warp whose threads disagree runs both."""
     if isinstance(statement, Block | If | Produce) or _threads_meet(statement, shared):
         threads += (statement,) if isinstance(statement, Let) and is_thread(statement) else ()
-        return map_inside(statement, facts, lambda child, inner: _stretches(child, inner, shared, threads))
+        return map_inside(statement, facts, lambda child, inner: _stretches(child, inner, shared, totals, threads))
+    if any(totals.intersection(buffers_written(part)) for part in statements(statement)):
+        return statement  # Around a branch, the tensor cores' totals would be moved from register to register.
     wishes = wishes_of(statement, facts, None, in_stretch=True)
     for thread in threads:
         wishes = throughout(wishes, thread.variable, Interval.of_extent(thread.stop), facts)

@@ -3,6 +3,9 @@
 A stage with `n` copies keeps step `k` in copy `k % n`. The first `n - 1` steps are filled before the loop. Step `k`
 waits for its own copy and meets the other threads, which shows too that all are done with step `k - 1`, and then fills
 that copy with step `k + n - 1`. The last steps have nothing left to fill.
+
+A step that is only asynchronous products *overlaps* the next: it waits just for those of the step before. Its copy
+then stays in use a step longer, so fills run `n - 2` steps ahead. A producer keeps its own pace: see `rings`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,28 +13,28 @@ from dataclasses import dataclass, replace
 
 from loopwright_compiler.ir.expr import Buffer, Expr, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.matrix import WaitForProducts
 from loopwright_compiler.ir.stmt import (
     NOTHING,
     Allocate,
     Barrier,
-    Block,
     Commit,
     For,
-    If,
     Launch,
-    Let,
     Produce,
     Stmt,
     Wait,
     block,
-    free_buffers,
     is_nothing,
     map_children,
     statements,
     when,
 )
 from loopwright_compiler.ir.walk import substituter
+from loopwright_compiler.lower.awaiting import may_overlap
 from loopwright_compiler.lower.copies import can_be_copies
+from loopwright_compiler.lower.productions import only, without
+from loopwright_compiler.lower.rings import Rings
 from loopwright_compiler.lower.staging import Staged, staged
 from loopwright_compiler.lower.storage import relocated
 from loopwright_compiler.lower.tidy import rewritten
@@ -41,9 +44,9 @@ from loopwright_compiler.schedule.state import Plan
 
 @dataclass(frozen=True, slots=True)
 class _Fill:
-    """What fills one of a stage's `copies`, for the step that the loop's variable names."""
+    """What fills a copy of a stage for the step that the loop's variable names. It runs `lead` steps earlier."""
 
-    copies: int
+    lead: int
     work: Stmt
     is_asynchronous: bool
 
@@ -55,6 +58,7 @@ class Pipelining:
     loops: Mapping[Var, Sequence[Plan]]
     numbering: Numbering
     has_asynchronous_copies: bool
+    rings: Rings
 
     def apply(self, launch: Launch) -> Stmt:
         on_chip = frozenset([statement.buffer for statement in statements(launch) if isinstance(statement, Allocate)])
@@ -66,50 +70,59 @@ class Pipelining:
                 return self._loop(statement, on_chip, repeats=repeats)
             return statement
 
-        return visit(launch, False) if self.loops else launch
+        return self.rings.finished(visit(self.rings.with_loads(launch), False)) if self.loops else launch
 
     def _loop(self, loop: For, on_chip: frozenset[Buffer], *, repeats: bool) -> Stmt:
         step, plans = loop.variable, self.loops[loop.variable]
-        slots = {buffer: (step - loop.start) % plan.copies for plan in plans for buffer in plan.stage.buffers}
-        body = relocated(loop.body, lambda buffer, indices: (slots[buffer], *indices) if buffer in slots else indices)
-        fills = [fill for plan in plans if not is_nothing((fill := self._fill(body, plan, on_chip)).work)]
-        if not fills:
-            return replace(loop, body=body)
-        # Each depth has a group of its own, so that the wait for a shallow stage leaves the deeper ones in flight.
-        groups = sorted({fill.copies for fill in fills if fill.is_asynchronous})
+        slots = {plan: (step - loop.start) % plan.copies for plan in plans}
+        places = {buffer: slot for plan, slot in slots.items() for buffer in plan.stage.buffers}
+        body = relocated(loop.body, lambda buffer, indices: (places[buffer], *indices) if buffer in places else indices)
+        own = [plan for plan in plans if plan.fill != "producer"]
+        overlaps = all(plan.copies > 2 for plan in own) and may_overlap(without(body, {plan.name for plan in plans}))
+        for plan, slot in slots.items():
+            body = self.rings.synchronized(body, plan, slot, releases=not overlaps)
+        fills = [fill for plan in own if not is_nothing((fill := self._fill(body, plan, on_chip, overlaps)).work)]
+        prologue, steady = self._filling(loop, without(body, {plan.name for plan in own}), fills, overlaps=overlaps)
+        epilogue: Stmt = NOTHING
+        if overlaps:
+            release = block([self.rings.release(body, plan, slot) for plan, slot in slots.items()])
+            steady = block([steady, WaitForProducts(1), _at(loop, step - 1, release)])
+            epilogue = block([WaitForProducts(0), _at(loop, loop.stop - 1, release)])
+        # Slow threads may still be reading what the loop's last run left.
+        meet = Barrier() if repeats and fills else NOTHING
+        return block([meet, prologue, replace(loop, body=steady), epilogue])
 
-        def ahead(now: Expr, copies: int, work: Stmt) -> Stmt:
-            later = now + (copies - 1)
-            return when((later >= loop.start) & (later < loop.stop), rewritten(work, substituter({step: later})))
+    def _filling(self, loop: For, work: Stmt, fills: Sequence[_Fill], *, overlaps: bool) -> tuple[Stmt, Stmt]:
+        """What the block's own threads do before the loop, and at each step."""
+        if not fills:
+            return NOTHING, work
+        step = loop.variable
+        # Each depth has a group of its own, so that the wait for a shallow stage leaves the deeper ones in flight.
+        groups = sorted({fill.lead for fill in fills if fill.is_asynchronous})
 
         def advance(now: Expr, works: Sequence[Stmt]) -> Stmt:
             parts: list[Stmt] = []
-            for copies in sorted({fill.copies for fill in fills}):
-                alike = [work for work, fill in zip(works, fills, strict=True) if fill.copies == copies]
-                parts += [ahead(now, copies, block(alike)), Commit() if copies in groups else NOTHING]
+            for lead in sorted({fill.lead for fill in fills}):
+                alike = [work for work, fill in zip(works, fills, strict=True) if fill.lead == lead]
+                parts += [_at(loop, now + lead, block(alike)), Commit() if lead in groups else NOTHING]
             return block(parts)
 
-        lead = max([fill.copies for fill in fills]) - 1
-        prologue = For(step, loop.start, loop.start + lead, advance(step - lead, [fill.work for fill in fills]))
+        longest = max([fill.lead for fill in fills])
+        prologue = For(step, loop.start, loop.start + longest, advance(step - longest, [fill.work for fill in fills]))
         halves = [Staged(fill.work) if fill.is_asynchronous else staged(fill.work, self.numbering) for fill in fills]
-        steady = block(
-            [
-                advance(step, [half.early for half in halves]),
-                _without(body, {plan.name for plan in plans}),
-                *[ahead(step, fill.copies, half.late) for fill, half in zip(fills, halves, strict=True)],
-            ]
-        )
+        early = advance(step, [half.early for half in halves])
+        late = [_at(loop, step + fill.lead, half.late) for fill, half in zip(fills, halves, strict=True)]
+        steady = block([work, early, *late] if overlaps else [early, work, *late])
         for half in halves:
             steady = half.allocated(steady)
-        wait = Wait(len(groups) * (groups[0] - 1) - 1) if groups else NOTHING
-        # Slow threads may still be reading what the loop's last run left.
-        meet = Barrier() if repeats else NOTHING
-        return block([meet, prologue, replace(loop, body=block([wait, Barrier(), steady]))])
+        wait = Wait(len(groups) * groups[0] - 1) if groups else NOTHING
+        return prologue, block([wait, Barrier(), steady])
 
-    def _fill(self, body: Stmt, plan: Plan, on_chip: frozenset[Buffer]) -> _Fill:
-        work = _only(body, plan.name)
+    def _fill(self, body: Stmt, plan: Plan, on_chip: frozenset[Buffer], overlaps: bool) -> _Fill:
+        work = only(body, plan.name)
         is_asynchronous = (
             self.has_asynchronous_copies
+            and plan.fill == "threads"
             and plan.stage.reduction is None
             and plan.stage.reads.isdisjoint(on_chip)
             and can_be_copies(work)
@@ -120,22 +133,9 @@ class Pipelining:
                 return replace(statement, timing="asynchronous" if is_asynchronous else "ahead")
             return map_children(statement, timed)
 
-        return _Fill(plan.copies, timed(work), is_asynchronous)
+        return _Fill(plan.copies - 1 - overlaps, timed(work), is_asynchronous)
 
 
-def _only(body: Stmt, stage: str) -> Stmt:
-    """The production of a stage that is placed in this loop body, under its guards."""
-    if isinstance(body, Block | If | Let | Allocate):
-        return _pruned(map_children(body, lambda child: _only(child, stage)))
-    return body if isinstance(body, Produce) and body.stage == stage else NOTHING
-
-
-def _without(body: Stmt, stages: set[str]) -> Stmt:
-    if isinstance(body, Block | If | Let | Allocate):
-        return _pruned(map_children(body, lambda child: _without(child, stages)))
-    return NOTHING if isinstance(body, Produce) and body.stage in stages else body
-
-
-def _pruned(statement: Stmt) -> Stmt:
-    is_unused = isinstance(statement, Allocate) and statement.buffer not in free_buffers(statement.body)
-    return statement.body if isinstance(statement, Allocate) and is_unused else statement
+def _at(loop: For, step: Expr, work: Stmt) -> Stmt:
+    """The work of another step, if the loop has such a one."""
+    return when((step >= loop.start) & (step < loop.stop), rewritten(work, substituter({loop.variable: step})))

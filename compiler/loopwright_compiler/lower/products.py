@@ -1,31 +1,28 @@
 """The statements of a reduction whose innermost loops are one instruction of the tensor cores.
 
 An instruction cannot be cut short, so its guards move into its operands: a row, a column or a term that is left out
-reads nothing and gives 0. A guard that picks terms row by row, as under a causal mask, cannot move, since 0 times an
-infinity in the other operand is NaN. The few tiles that it cuts through are multiplied a term at a time.
+reads nothing and gives 0. Guards that pick terms row by row are left to `ragged`.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bounds import Iterations
-from loopwright_compiler.ir.expr import ONE, TRUE, ZERO, Const, Expr, Load, Reduction, Var
+from loopwright_compiler.ir.expr import TRUE, ZERO, Const, Expr, Load, Reduction, Var
 from loopwright_compiler.ir.interval import Interval
 from loopwright_compiler.ir.matrix import COLUMN, ROW, TERM, TERMS, Instruction, Product
-from loopwright_compiler.ir.stmt import Allocate, AllReduce, For, Stmt, Store, Write, block, when
-from loopwright_compiler.ir.walk import substitute, substituter
+from loopwright_compiler.ir.stmt import Stmt
+from loopwright_compiler.ir.walk import substituter
 from loopwright_compiler.lower.compute import Computation
 from loopwright_compiler.lower.loops import Guard, Loop
 from loopwright_compiler.lower.nest import Frontier
 from loopwright_compiler.lower.operands import is_zero_unless, lies_in_tile
 from loopwright_compiler.lower.place import Place
+from loopwright_compiler.lower.ragged import RaggedBlock, or_zero
 from loopwright_compiler.lower.reduce import Element, Reducing
-from loopwright_compiler.lower.teams import LANES_IN_A_ROW, MEMBER, own_position
 from loopwright_compiler.schedule.state import Role, refusal
 from loopwright_compiler.schedule.teams import half_factors
-from loopwright_runtime.dtypes import F32
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +68,7 @@ class Multiplying(Reducing):
         )
 
     def _advance(self, frontier: Frontier, loops: Sequence[Loop], accumulators: list[Element]) -> Stmt:
-        spanned = {loop.variable for loop in loops if loop.kind == "unrolled" and not loop.reduces}
+        spanned = {loop.variable for loop in loops if loop.kind == "unrolled"}
         moved = [guard for guard in frontier.guards if self._moves(guard, spanned)]
         guards = self._sorted(moved)
         staying = replace(frontier, guards=tuple([guard for guard in frontier.guards if guard not in moved]))
@@ -84,26 +81,39 @@ class Multiplying(Reducing):
 
         if not guards.ragged:
             return self._wrap(2, staying, instruction, around)
-        has_rows = [substitute(guard.condition, {ROW: ZERO}) for guard in guards.rows]
-        deciding = frozenset[Var]().union(*[expr.variables for expr in (self._factors[0], *guards.ragged, *has_rows)])
-        levels = [n for n, loop in enumerate(around, 1) if loop.reduces or loop.variable in deciding]
-        depth = max(0, self._computation.meeting - self._levels[1], *levels)
+        # The block is the innermost loops that are plain: unrolled whole, with no guard and no stage inside.
+        guarded = frozenset[Var]().union(*[guard.condition.variables for guard in staying.guards])
+        is_plain = [
+            loop.kind == "unrolled" and isinstance(loop.stop, Const) and loop.variable not in guarded for loop in around
+        ]
+        depth = max(
+            [self._computation.hosting - self._levels[1], 0, *[n for n, plain in enumerate(is_plain, 1) if not plain]]
+        )
 
-        def either(at: Frontier) -> Stmt:
-            whole = self._nest.wrap(around[depth:], at, instruction, attach=True)
-            by_terms = self._by_terms(guards, at, around[depth:], accumulators[0])
-            some, every = [[self._holds(g, at.place, every=every) for g in guards.ragged] for every in (False, True)]
-            return when(build.all_of([*has_rows, *some]), when(build.all_of(every), whole, by_terms))
+        def ragged(at: Frontier) -> Stmt:
+            place = at.place
+            for loop in around[depth:]:
+                place = place.inside(loop.variable, ZERO, loop.stop, sequential=False)
+            whole, rows = instruction(replace(at, place=place)), [guard.condition for guard in guards.rows]
+            is_padded = self._is_padded(self._factors[1], place)
+            numbering = self._computation.numbering
+            return RaggedBlock(
+                whole, around[depth:], guards.ragged, rows, is_padded, self._reducer, numbering
+            ).statement(at.place.facts)
 
-        return self._wrap(2, staying, either, around[:depth])
+        return self._wrap(2, staying, ragged, around[:depth])
+
+    def _is_padded(self, operand: Expr, place: Place) -> bool:
+        """A cached operand has room for whole tiles, and zeros past its end."""
+        return lies_in_tile(operand, place.regions, Iterations(self._spans, place.facts).facts)
 
     def _guarded(self, operand: Expr, guards: Sequence[Guard], place: Place) -> Expr:
-        """A cached operand has room for whole tiles, and zeros past its end."""
-        facts = Iterations(self._spans, place.facts).facts
-        if lies_in_tile(operand, place.regions, facts):
-            guards = [g for g in guards if g.counts_term and not is_zero_unless(operand, g.condition, facts)]
-        counts = build.in_turn([guard.condition for guard in guards])
-        return build.select(counts, operand, build.constant(0, operand.dtype))
+        if self._is_padded(operand, place):
+            facts = Iterations(self._spans, place.facts).facts
+            needed = [g for g in guards if g.counts_term and not is_zero_unless(operand, g.condition, facts)]
+            # A guard that reads a tensor is safe only behind the others.
+            guards = guards if any(guard.condition.buffers for guard in needed) else needed
+        return or_zero(build.in_turn([guard.condition for guard in guards]), operand)
 
     def _side(self, variable: Var | None) -> Role | None:
         """The loop of the tile that comes from the same axes as this variable of the schedule."""
@@ -115,7 +125,7 @@ class Multiplying(Reducing):
     def _moves(self, guard: Guard, spanned: set[Var]) -> bool:
         variables = guard.condition.variables
         in_tile = any(loop.variable in variables for loop in self._tile)
-        return in_tile or (self._side(guard.variable) in ("rows", "columns") and not variables.isdisjoint(spanned))
+        return in_tile or (self._side(guard.variable) is not None and not variables.isdisjoint(spanned))
 
     def _sorted(self, moved: list[Guard]) -> _Guards:
         guards = _Guards([], [], [], [])
@@ -131,19 +141,16 @@ class Multiplying(Reducing):
                 is_row = ROW in uses or (COLUMN not in uses and self._side(guard.variable) == "rows")
                 (guards.rows if is_row else guards.columns).append(guard)
             else:
-                raise self._uneven()
+                raise refusal(
+                    f"all the columns of {self._instruction.name} add the same terms, and its rows may differ only by"
+                    f" their indices; {self._plan.name} picks them in another way, so let a factor be 0 there instead",
+                    self._at,
+                )
         return guards
 
-    def _uneven(self) -> Exception:
-        return refusal(
-            f"all the columns of {self._instruction.name} add the same terms, and its rows may differ only by a bound"
-            f" on their indices; {self._plan.name} picks them in another way, so let a factor be 0 there instead",
-            self._at,
-        )
-
     def _whole(self, loop: Loop, place: Place) -> Loop:
-        """The operands guard the rows and columns, so an edge runs as many instructions as any other tile."""
-        is_guarded = loop.kind == "unrolled" and self._side(loop.site) in ("rows", "columns")
+        """The operands have the guards, so an edge runs as many instructions as any other tile."""
+        is_guarded = loop.kind == "unrolled" and self._side(loop.site) is not None
         return replace(loop, stop=Const(self._length(loop, place))) if is_guarded else loop
 
     def _total(self, accumulator: Load) -> Load:
@@ -154,43 +161,3 @@ class Multiplying(Reducing):
                 assert isinstance(atom, Var)
                 values[atom] = variable // factor % stops[atom]
         return Load(accumulator.buffer, tuple(map(substituter(values), accumulator.children)))
-
-    def _holds(self, condition: Expr, place: Place, *, every: bool) -> Expr:
-        """Whether it holds at every row and term of the tile, or may at some."""
-        tile = Iterations(self._spans, place.facts)
-        margin = condition.children[0] if build.is_op(condition, "nonneg") else None
-        bound = None if margin is None else tile.highest(-margin if every else margin)
-        if bound is None:
-            raise self._uneven()
-        return bound <= 0 if every else bound >= 0
-
-    def _by_terms(self, guards: _Guards, at: Frontier, loops: Sequence[Loop], total: Element) -> Stmt:
-        """Each of the lanes that hold a row hands its terms to the others in turn."""
-        numbering, threads = self._computation.numbering, self._instruction.threads
-        lane, handed = numbering.variable("lane"), numbering.buffer(f"{self._plan.name}.terms", F32)
-        counts, own_lane = build.all_of(guards.ragged), MEMBER % LANES_IN_A_ROW
-        terms = {slot: own_position("columns", threads, slot[::-1]) for slot in product((ZERO, ONE), repeat=2)}
-        rows = {half: own_position("rows", threads, (half, ZERO)) for half in (ZERO, ONE)}
-        left = build.cast(self._guarded(self._factors[0], [*guards.rows, *guards.terms], at.place), F32)
-        left = build.select(build.apply("eq", own_lane, lane) & counts, left, Const(0.0, F32))
-        writes = [
-            Write(handed, (half, *slot), substitute(left, {ROW: row, TERM: term}))
-            for half, row in rows.items()
-            for slot, term in terms.items()
-        ]
-        hand = [AllReduce((handed,), write.indices, self._reducer, (MEMBER,), LANES_IN_A_ROW) for write in writes]
-
-        def add(inside: Frontier) -> Stmt:
-            right = build.cast(self._guarded(self._factors[1], [*guards.columns, *guards.terms], inside.place), F32)
-            point = {ROW: self._positions["rows"], COLUMN: self._positions["columns"]}
-            counted = build.all_of([*[guard.condition for guard in guards.rows], counts])
-            steps: list[Stmt] = []
-            for slot, term in terms.items():
-                here = substituter({**point, TERM: term + 2 * (lane - own_lane)})
-                addend = Load(handed, (here(ROW // 8 % 2), *slot)) * here(right)
-                steps.append(when(here(counted), Store((Write(*total, Load(*total) + addend),))))
-            return block(steps)
-
-        points = [*loops, *[loop for loop in self._tile if not loop.reduces]]
-        body = block([Store(tuple(writes)), *hand, self._nest.wrap(points, at, add, attach=True)])
-        return Allocate(handed, (Const(2),) * 3, "register", For(lane, ZERO, Const(LANES_IN_A_ROW), body))

@@ -21,6 +21,7 @@ from loopwright_compiler.ir.stmt import (
     map_children,
     when,
 )
+from loopwright_compiler.lower.boxes import tile_of
 from loopwright_compiler.lower.carrying import Carrying
 from loopwright_compiler.lower.compute import Computation
 from loopwright_compiler.lower.fragments import Fragment, own_elements
@@ -29,7 +30,7 @@ from loopwright_compiler.lower.limits import require_block_within_limits, requir
 from loopwright_compiler.lower.loops import StageLoops
 from loopwright_compiler.lower.nest import Nest
 from loopwright_compiler.lower.operands import is_operand, whole_tiles
-from loopwright_compiler.lower.overrun import overrun_tiles
+from loopwright_compiler.lower.overrun import overrun_fragments, overrun_tiles
 from loopwright_compiler.lower.pipelining import Pipelining
 from loopwright_compiler.lower.place import Place
 from loopwright_compiler.lower.prefetch import prefetches
@@ -37,6 +38,7 @@ from loopwright_compiler.lower.products import Multiplying
 from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.lower.reduce import Reducing
 from loopwright_compiler.lower.rescaling import rescaling
+from loopwright_compiler.lower.rings import Rings
 from loopwright_compiler.lower.sites import ROOT, Sites
 from loopwright_compiler.lower.storage import View, locate_accesses
 from loopwright_compiler.lower.teams import MEMBER
@@ -87,8 +89,11 @@ class Realizer:
         shared = {name for name, plan in self._sites.plans.items() if self._threads.is_shared(plan)}
         launch = replace(statement, body=interleave(statement.body, self._virtual, shared))
         launch = own_elements(launch, self._fragments, self._pipeline.facts)
+        launch = overrun_fragments(launch, self._fragments.keys(), self._pipeline.facts)
         require_memory_within_limits(launch, self._sites.plans.values(), self._machine)
-        pipelining = Pipelining(self._pipelined, self._numbering, self._machine.has_asynchronous_copies)
+        stored = {b: self._views[b].shape for plan in self._sites.stored[ROOT] for b in self._storage_of(plan)}
+        rings = Rings(self._sites.plans.values(), self._pipeline, stored, self._numbering)
+        pipelining = Pipelining(self._pipelined, self._numbering, self._machine.has_asynchronous_copies, rings)
         return overrun_tiles(pipelining.apply(launch), self._spare, self._pipeline.facts)
 
     def _at_root(self, roots: list[Plan], place: Place) -> Stmt:
@@ -217,6 +222,9 @@ class Realizer:
         is_needed = simplify(is_needed, place.facts)
         if is_needed is FALSE:
             return NOTHING
+        if plan.fill != "threads":
+            tile = tile_of(plan, self._views[self._storage_of(plan)[0]], self._numbering, self._machine)
+            return when(is_needed, Produce(plan.name, tile))
         place = replace(place, facts=place.facts.assume(is_needed))
         in_launch = self._threads.is_in_launch(plan)
         threads = build.product([self._extents[index] for index in THREAD_INDICES]) if in_launch else None
@@ -230,13 +238,13 @@ class Realizer:
             team=self._threads.team(plan),
         )
         self._virtual.update([loop.variable for loop in loops.loops if loop.mark and loop.mark.is_virtual])
-        meetings = [
-            n for n, loop in enumerate(loops.loops, 1) if Site(plan.name, loop.site) in self._threads.meeting_places
-        ]
+        levels = {Site(plan.name, loop.site): n for n, loop in enumerate(loops.loops, 1)}
+        meeting = max([n for site, n in levels.items() if site in self._threads.meeting_places], default=0)
+        hosting = max([n for site, n in levels.items() if self._sites.is_used(site)], default=0)
         writers = THREAD_INDICES if in_launch and self._threads.scopes[plan.name] != "local" else ()
         ahead = prefetches(loops, self._pipeline, on_gpu=in_launch or not self._machine.has_cpu)
         computation = Computation(
-            loops, Nest(loops, self), self._numbering, self._kept, max(meetings, default=0), writers, ahead
+            loops, Nest(loops, self), self._numbering, self._kept, meeting, hosting, writers, ahead
         )
         if loops.plan.stage.reduction is None:
             return when(is_needed, Produce(plan.name, computation.pointwise(place)))

@@ -43,6 +43,9 @@ class Sites:
     def mark(self, site: Site) -> Mark | None:
         return self.plans[site.stage].marks.get(site.loop) if site.stage and site.loop is not None else None
 
+    def is_used(self, site: Site) -> bool:
+        return any(placed.get(site) for placed in (self.computed, self.stored, self.allocated))
+
     def root_of(self, plan: Plan) -> Plan:
         around = self.around[plan.name]
         return self.plans[around[0].stage] if around and around[0].stage else plan

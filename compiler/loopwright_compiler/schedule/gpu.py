@@ -1,17 +1,18 @@
 """The steps that spread a loop over a GPU's blocks and threads, and that arrange its shared memory."""
 
 from dataclasses import replace
-from typing import Final
+from typing import Final, get_args
 
 from loopwright_compiler.ir.expr import Var
 from loopwright_compiler.ir.stmt import BLOCK_INDICES, THREAD_INDICES
 from loopwright_compiler.schedule.loops import marked, require_room_for_vector
 from loopwright_compiler.schedule.placement import require_intermediate
-from loopwright_compiler.schedule.state import Mark, Plan, Schedule, Setting, listed, refusal
+from loopwright_compiler.schedule.state import Ahead, Fill, Mark, Plan, Schedule, Setting, listed, refusal
 
 MOST_COPIES: Final = 16
 MOST_SWIZZLED_ROWS: Final = 1024
 
+_FILLS: Final[dict[str, Fill]] = {fill: fill for fill in get_args(Fill)}
 _INDICES: Final[dict[str, Var | None]] = {index.label: index for index in (*BLOCK_INDICES, *THREAD_INDICES)} | {
     "vthread": None
 }
@@ -39,12 +40,16 @@ def cooperate(schedule: Schedule, plan: Plan, loop: Var, vector: int = 1) -> Sch
     return _bound(schedule, plan, loop, Mark("cooperate", schedule.at, vector if vector > 1 else None))
 
 
-def pipeline(schedule: Schedule, plan: Plan, stages: int) -> Schedule:
+def pipeline(schedule: Schedule, plan: Plan, stages: int, fill: str = "threads") -> Schedule:
     require_intermediate(plan)
     if not 1 <= stages <= MOST_COPIES:
         raise refusal(f"a pipeline cannot have {stages} stages; use a number from 1 to {MOST_COPIES}")
+    if fill not in _FILLS:
+        raise refusal(f'there is no fill {fill!r}; use "threads", "bulk" or "producer"')
+    if fill != "threads" and stages < 2:
+        raise refusal(f"bulk copies run ahead of their readers; use a pipeline of 2 to {MOST_COPIES} stages")
     _require_unset(plan, "pipeline", plan.pipeline)
-    return schedule.with_plan(replace(plan, pipeline=Setting(stages, schedule.at)))
+    return schedule.with_plan(replace(plan, pipeline=Ahead(stages, schedule.at, _FILLS[fill])))
 
 
 def swizzle(schedule: Schedule, plan: Plan, rows: int = 1) -> Schedule:

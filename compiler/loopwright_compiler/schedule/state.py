@@ -57,6 +57,7 @@ class Fuse:
 
 Relation: TypeAlias = Split | Fuse
 Marking: TypeAlias = Literal["parallel", "vectorize", "unroll", "bind", "cooperate", "tensorize", "distribute"]
+Fill: TypeAlias = Literal["threads", "bulk", "producer"]
 Role: TypeAlias = Literal["rows", "columns", "terms"]
 
 
@@ -125,6 +126,13 @@ class Setting:
 
 
 @dataclass(frozen=True, slots=True)
+class Ahead(Setting):
+    """A pipeline of `count` copies, and what fills them."""
+
+    fill: Fill
+
+
+@dataclass(frozen=True, slots=True)
 class Lookahead:
     """A stage prefetches what it will read of `buffers` when `variable` is `distance` further on."""
 
@@ -182,7 +190,7 @@ class Plan:
     scope_at: Position | None = None
     layout: Layout | None = None
     precomputed_at: Position | None = None
-    pipeline: Setting | None = None
+    pipeline: Ahead | None = None
     swizzle: Setting | None = None
     lookaheads: tuple[Lookahead, ...] = ()
 
@@ -203,6 +211,10 @@ class Plan:
     def is_carried(self) -> bool:
         """Whether it updates its own last values."""
         return not self.stage.reads.isdisjoint(self.stage.buffers)
+
+    @property
+    def fill(self) -> Fill:
+        return self.pipeline.fill if self.pipeline else "threads"
 
     @property
     def spatial_loops(self) -> tuple[Var, ...]:

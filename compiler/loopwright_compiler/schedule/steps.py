@@ -70,7 +70,9 @@ STEPS: Final = {
     "unroll": Step(loops.unroll, "S.unroll(i)", {"loop": "loop"}),
     "bind": Step(gpu.bind, 'S.bind(i, "threadIdx.x")', {"loop": "loop", "index": "word"}),
     "cooperate": Step(gpu.cooperate, "S.cooperate(i, vector=4)", {"loop": "loop", "vector": "number"}),
-    "pipeline": Step(gpu.pipeline, "S.pipeline(3)", {"stages": "number"}),
+    "pipeline": Step(
+        gpu.pipeline, 'S.pipeline(3), or S.pipeline(3, fill="bulk")', {"stages": "number", "fill": "word"}
+    ),
     "swizzle": Step(gpu.swizzle, "S.swizzle(), or S.swizzle(rows=4)", {"rows": "number"}),
     "store_in": Step(placement.store_in, 'S.store_in("shared")', {"scope": "word"}),
     "tensorize": Step(tensorize.tensorize, 'S.tensorize(j, "dot2_i16")', {"loop": "loop", "name": "word"}),

@@ -50,6 +50,7 @@ e = AS.fuse(i0, i1)
 AS.cooperate(e, vector=8)
 AS.pipeline(2)
 """
+CACHED = "BS = C.cache_operand(B, k, j)", "\nBS.compute_at(C, ko)\ne = BS.fuse(k, j)\nBS.cooperate(e)"
 
 
 def operands(rows, terms, columns, dtype=np.float16):
@@ -90,11 +91,13 @@ def test_fixed_sizes_in_bf16_with_the_factors_the_other_way_round(rows, terms, c
         ("max(A[i, k], 0) * (-B[k, j] if j % 2 else 0.5)", "range(K)"),
     ],
 )
-def test_a_term_that_is_left_out_may_be_infinite(term, loop):
-    source, (a, b) = product(term, loop), operands(70, 50, 11)
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_term_that_is_left_out_may_be_infinite(term, loop, cached):
+    source, (a, b) = product(term, loop), operands(70, 50, 19)
+    schedule = CACHED[0] * cached + TILES + "C.unroll(km)" + CACHED[1] * cached
     a[3, 9] = a[40, 45] = b[30, 3] = np.inf
-    b[6, 5] = np.nan
-    got = simulated(source, TILES)(a, b)
+    b[20, 5] = np.nan
+    got = simulated(source, schedule)(a, b)
     assert_same(got, simulated(source)(a, b))
     assert np.isfinite(got).mean() > 0.5
 
