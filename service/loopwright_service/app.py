@@ -12,7 +12,7 @@ from loopwright_service.guard import Guard
 from loopwright_service.keyring import Keyring
 from loopwright_service.metrics import Meter, Metrics
 from loopwright_service.polling import Polls
-from loopwright_service.routes import artifacts, health, jobs, kernels, operators, revocations, workers
+from loopwright_service.routes import artifacts, batches, health, jobs, kernels, operators, revocations, workers
 from loopwright_service.waiting import WaitingRoom
 from loopwright_store import Store
 
@@ -51,6 +51,6 @@ def create_app(
     app.add_middleware(Meter, metrics=app.state.metrics)
     problems.install(app)
     # The busiest is tried first.
-    for routes in (kernels, operators, jobs, revocations, artifacts, workers, health, dashboard):
+    for routes in (kernels, operators, jobs, batches, revocations, artifacts, workers, health, dashboard):
         app.include_router(routes.router)
     return app

@@ -30,6 +30,9 @@ class ProblemDocument(BaseModel):
     line: int | None = Field(None, description="Of a fault in the operator's text, counted from 1.")
     column: int | None = None
     targets: list[str] | None = Field(None, description="The targets to choose from.")
+    faults: list[dict[str, Any]] | None = Field(
+        None, description="For a batch, each bad job's `index`, `detail`, `line` and `column`."
+    )
 
 
 RESPONSES: Final[dict[int | str, dict[str, Any]]] = {

@@ -195,6 +195,7 @@ class Paging(BaseModel):
 
 
 class JobFilter(Paging):
+    id: list[Name] | None = Field(None, max_length=100, description="Only these jobs. Repeat it for several.")
     state: JobState | None = None
     target: Name | None = Field(None, description="An instruction set, or `cpu` or `cuda` for all of that kind.")
     name: Name | None = Field(None, description="Any part of the operator's name, in either case.")

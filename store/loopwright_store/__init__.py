@@ -49,7 +49,7 @@ from loopwright_store.records import (
     Worker,
 )
 from loopwright_store.revocations import Revocation, RevokedError
-from loopwright_store.schema import Migration, migrate
+from loopwright_store.schema import Migration, examine, migrate
 from loopwright_store.store import Store
 
 __all__ = [
@@ -90,6 +90,7 @@ __all__ = [
     "Winner",
     "WinnerState",
     "Worker",
+    "examine",
     "home",
     "migrate",
 ]

@@ -49,6 +49,7 @@ class Jobs:
     def page(
         self,
         *,
+        id: Sequence[str] | None = None,
         state: JobState | None = None,
         operator: str | None = None,
         target: str | None = None,
@@ -61,6 +62,8 @@ class Jobs:
         query = newest_first(select(JobRow), JobRow.serial, filters).limit(limit + 1)
         if cursor is not None:
             query = query.where(JobRow.serial < cursor)
+        if id:
+            query = query.where(JobRow.id.in_(id))
         if target is not None:
             query = query.where(JobRow.key.has(keys.is_for(target)))
         if name is not None:

@@ -1,5 +1,6 @@
 """Bringing a database to this release's schema."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
@@ -29,6 +30,18 @@ def migrate(database: str | Path | None = None) -> Migration:
     opened = connect(database)
     try:
         return Migration(opened.name, prepare(opened, may_upgrade=True), _PRESENT)
+    finally:
+        opened.close()
+
+
+def examine(database: str | Path | None = None) -> Migration:
+    """What `migrate` would do. Nothing is created or changed."""
+    opened = connect(database)
+    try:
+        if opened.url.get_backend_name() == "sqlite" and not os.path.exists(opened.name):  # noqa: PTH110 - never raises
+            return Migration(opened.name, None, _PRESENT)
+        with opened.read() as session:
+            return Migration(opened.name, _revision(session), _PRESENT)
     finally:
         opened.close()
 

@@ -5,6 +5,7 @@ from typing import Self
 
 from loopwright_store import schema
 from loopwright_store.artifacts import Artifacts
+from loopwright_store.batches import Batches
 from loopwright_store.census import Census
 from loopwright_store.dialects import connect
 from loopwright_store.errors import DatabaseError
@@ -42,6 +43,7 @@ class Store:
             raise
         self.operators = Operators(self._database)
         self.jobs = Jobs(self._database)
+        self.batches = Batches(self._database)
         self.queue = Queue(self._database)
         self.trials = Trials(self._database)
         self.winners = Winners(self._database)

@@ -23,6 +23,7 @@ OPEN = {*PROBES, ("GET", "/"), ("HEAD", "/"), ("GET", "/static/{path:path}")}
 SCOPE_OF = {
     ("POST", "/v1/operators"): "submit",
     ("POST", "/v1/jobs"): "submit",
+    ("POST", "/v1/batches"): "submit",
     ("POST", "/v1/jobs/{job_id}/cancel"): "submit",
     ("POST", "/v1/kernels/resolve"): "read",
     ("POST", "/v1/kernels/history"): "read",

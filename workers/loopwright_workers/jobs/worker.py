@@ -27,6 +27,7 @@ from loopwright_workers.jobs.attempt import hardware_of
 from loopwright_workers.jobs.outages import Outages
 from loopwright_workers.jobs.signals import stop_requests
 from loopwright_workers.jobs.stint import Stint, job_log
+from loopwright_workers.jobs.surveyor import Surveyor
 from loopwright_workers.trials.cores import Cores
 from loopwright_workers.trials.rig import Rig
 from loopwright_workers.tuning.loop import Toolchain
@@ -99,6 +100,7 @@ class _Shift:
         self._should_stop = should_stop
         self._outages = outages
         self._health_file = os.environ.get("LOOPWRIGHT_HEALTH_FILE")
+        self._surveyor = Surveyor(store, worker.hardware, target, toolchain.lock_folder())
         self._lease: Lease | None = None
         self._next_heartbeat = self._next_rebuild = 0.0
 
@@ -118,8 +120,10 @@ class _Shift:
         with Rig() as rig:
             while self._lease is None:
                 if self._should_stop():
+                    self._surveyor.make_way()
                     return
                 self._lease = self._outages.insist(self._look_for_job)
+            self._surveyor.make_way(self._lease.job)
             stint = Stint(self._store, self._lease, self._worker, self._target, self._should_stop, self._show_life)
             stint.run(rig, self._toolchain)
         # The processes are gone by now, so nothing waits with us if the database is away.
@@ -136,6 +140,7 @@ class _Shift:
         self._outages.end()
         if now >= self._next_rebuild and not self._store.rebuilds.queue_next(self._worker.hardware, COMPILER_VERSION):
             self._next_rebuild = now + _REBUILD_SECONDS
+        self._surveyor.use_idle_time()
         time.sleep(_POLL_SECONDS)
         return None
 

@@ -1,0 +1,23 @@
+// What a job's figures mean.
+
+export function isLive(job) {
+  return job.state === "queued" || job.state === "running";
+}
+
+/** Over the default schedule, once both have been timed. */
+export function speedUp(job) {
+  return job.best && job.default_seconds ? job.default_seconds / job.best.seconds : null;
+}
+
+/** A machine's speed drifts, so trials are timed beside the best kernel. This is one's time at today's speed. */
+export function steadyTime(job, { seconds, relative_time: relative }) {
+  return relative && job.default_seconds ? relative * job.default_seconds : seconds;
+}
+
+export const OUTCOMES = {
+  measured: "Gave right results, and was timed.",
+  wrong: "Gave a wrong result in the checks, so it was thrown away.",
+  crashed: "Brought down the process that ran it.",
+  timed_out: "Was far slower than the best, and was cut off.",
+  refused: "The compiler would not build its schedule.",
+};

@@ -1,0 +1,146 @@
+// A job's page. It loads what has happened in one piece, and then follows the job's events from there.
+
+import { trialChart } from "../../charts/trials.js";
+import { here } from "../../lib/address.js";
+import { get } from "../../lib/api.js";
+import { h, update } from "../../lib/dom.js";
+import { compared, duration } from "../../lib/format.js";
+import { follow } from "../../lib/stream.js";
+import { throttled } from "../../lib/timing.js";
+import { empty, failed, load } from "../../parts/states.js";
+import { card } from "../../parts/widgets.js";
+import { actions } from "./actions.js";
+import { isLive, steadyTime } from "./facts.js";
+import { knobs, outcomes } from "./findings.js";
+import { inspector } from "./inspector.js";
+import { kernelCards, noKernel } from "./kernel.js";
+import { roofline } from "./roofline.js";
+import { tiles, title, verdict } from "./summary.js";
+import { trialTable } from "./table.js";
+
+const LEGEND = { dot: "a trial", record: "fastest so far", baseline: "the default", winner: "the best kernel" };
+const PEAK_RETRY_MILLISECONDS = 5000;
+
+export function jobPage(root, { id, query, signal }) {
+  const body = h("div", { class: "stack" });
+  root.append(h("a", { class: "back", href: "#/jobs" }, "Jobs"), body);
+  let onQuery = (next) => (query = next);
+  load(body, signal, () => get(`ui/jobs/${id}`, signal), (overview) => {
+    onQuery = fill(body, overview, { root, signal, trouble: h("div"), job: overview.job, best: null });
+    onQuery(query);
+  });
+  return (next) => onQuery(next);
+}
+
+function describe(trial) {
+  const standing = trial.relative_time && `${compared(trial.relative_time)}, against the default`;
+  return [
+    h("strong", {}, `Trial ${trial.number}: ${trial.time ? duration(trial.time) : trial.outcome.replace("_", " ")}`),
+    h("div", {}, [standing, trial.part].filter(Boolean).join(" · ")),
+  ];
+}
+
+function noTrials(job) {
+  if (job.trials) return empty("Its trials have been removed", "`loopwright gc` does that for old jobs. Tune longer to make new ones.");
+  return isLive(job) ? empty("No trials yet", "They appear here as they end; there is no need to reload.") : empty("It made no trials", "Tune longer to try again.");
+}
+
+function fill(body, { points, docstring }, page) {
+  const { signal } = page;
+  const path = `ui/jobs/${page.job.id}`;
+  const trials = points.map(([number, elapsed, outcome, seconds, relative_time, part]) => ({ number, elapsed, outcome, seconds, relative_time, part }));
+  let examples = {};
+
+  const regions = Object.fromEntries(["title", "verdict", "blank", "roofline", "knobs", "outcomes"].map((name) => [name, h("div")]));
+  const [buttons, figures] = [h("div", { class: "actions" }), h("dl", { class: "tiles" })];
+  const chart = trialChart(signal, { describe, onOpen: (trial) => (location.hash = here({ trial: trial.number })) });
+  const legend = h("ul", { class: "legend" }, Object.entries(LEGEND).map(([kind, text]) => h("li", { class: kind }, text)));
+  const plot = h("div", { class: "plot" }, chart.element, legend);
+  const [table, kernel, dialog] = [trialTable(), kernelCards(page), inspector(page)];
+  document.title = `${page.job.name} · Loopwright`;
+  body.replaceChildren(
+    h("header", { class: "heading" }, regions.title, buttons),
+    page.trouble,
+    regions.verdict,
+    figures,
+    h(
+      "div",
+      { class: "columns stretched" },
+      card("The search", "Each candidate's time for one call, as tuning went on. Lower is faster. Click one to open it.", regions.blank, plot),
+      card("Roofline", "No kernel can outrun the machine's memory (the slope) or its arithmetic (the flat).", regions.roofline),
+    ),
+    h(
+      "div",
+      { class: "columns stretched" },
+      card("Which knobs mattered", "A knob is one choice in a schedule. This is the share of the differences in time that it explains.", regions.knobs),
+      card("Outcomes", "Only a candidate that passes the checks is timed.", regions.outcomes),
+    ),
+    card("Trials", "Times are corrected for drift in the machine's speed. To become the best, a trial must win a race by 3%.", table.elements),
+    ...kernel.elements,
+    dialog.element,
+  );
+
+  const draw = throttled(120, signal, () => {
+    const { job, best } = page;
+    let fastest = null;
+    for (const trial of trials) {
+      trial.time = steadyTime(job, trial);
+      if (trial.time && !(fastest?.time <= trial.time)) fastest = trial;
+    }
+    update(regions.title, title(job, docstring));
+    update(buttons, actions(job, best, page));
+    update(regions.verdict, verdict(job));
+    update(figures, tiles(job, best?.roofline));
+    update(regions.outcomes, outcomes(job, examples, fastest));
+    update(regions.blank, !trials.length && noTrials(job));
+    if (!job.best) update(regions.roofline, noKernel(job));
+    else if (best) update(regions.roofline, roofline(job, best.roofline));
+    plot.hidden = !trials.length;
+    const seconds = 1.01 * trials.reduce((most, trial) => Math.max(most, trial.elapsed), Math.max(job.spent_seconds, 1));
+    chart.show({ trials, baseline: job.default_seconds, winner: best?.trial, seconds });
+    table.show(trials, best?.trial);
+  });
+
+  const refreshFindings = throttled(2500, signal, () =>
+    load(regions.knobs, signal, () => get(`${path}/findings`, signal), (findings) => {
+      examples = findings.examples;
+      update(regions.knobs, knobs(page.job, findings.knobs));
+      draw();
+    }),
+  );
+
+  let peakTimer;
+  const refreshBest = throttled(500, signal, () =>
+    load(regions.roofline, signal, () => get(`${path}/best`, signal), (best) => {
+      const isNew = !best || best.artifact !== page.best?.artifact;
+      page.best = best;
+      draw();
+      if (isNew) kernel.show();
+      clearTimeout(peakTimer);
+      if (best?.roofline && !best.roofline.peak) peakTimer = setTimeout(refreshBest, PEAK_RETRY_MILLISECONDS);
+    }),
+  );
+
+  function onEvent(name, data) {
+    const before = page.job;
+    if (name === "trial") {
+      const { number, elapsed_seconds: elapsed, outcome, seconds, relative_time, knobs } = data;
+      trials.push({ number, elapsed, outcome, seconds, relative_time, part: knobs.variant ?? null });
+    } else if (name === "job") {
+      page.job = data;
+      if (data.trials !== before.trials || data.state !== before.state) refreshFindings();
+      if (data.best?.artifact !== before.best?.artifact || data.state !== before.state) refreshBest();
+    }
+    draw();
+    return !isLive(page.job);
+  }
+
+  draw();
+  refreshBest();
+  refreshFindings();
+  if (isLive(page.job)) {
+    const onError = (error) => error.mayPass || update(page.trouble, failed(error));
+    follow(`v1/jobs/${page.job.id}/events`, signal, { lastId: String(page.job.trials), onEvent, onError });
+  }
+  return dialog.show;
+}

@@ -1,0 +1,37 @@
+// How near the best kernel is to the machine's limits, drawn and in words.
+
+import { rooflineChart } from "../../charts/roofline.js";
+import { h } from "../../lib/dom.js";
+import { metric, percent } from "../../lib/format.js";
+import { empty } from "../../parts/states.js";
+
+const BASES = {
+  measured: "The roof is the best that a worker measured here for f32 multiply-adds, and for reading this much data.",
+  rated: "The roof is worked out from the GPU's clocks: f32 without tensor cores, and its main memory.",
+};
+
+export function roofline(job, work) {
+  if (!work) return empty("Not for a range of sizes", "Each size has its own place. Tune one size to see it.", [`#/new?like=${job.id}`, "New job like this"]);
+  const { operations, bytes, peak, is_f32: isF32 } = work;
+  if (!peak) return empty("This machine's limits are not measured yet", "A worker on it does that as soon as it has been idle for a few seconds.");
+  const seconds = job.best.seconds;
+  const shares = { arithmetic: operations / peak.operations_per_second / seconds, memory: bytes / peak.bytes_per_second / seconds };
+  const limit = shares.arithmetic > shares.memory ? "arithmetic" : "memory";
+  const label = `${percent(shares[limit])} of the limit that ${limit} sets`;
+  const unit = isF32 ? "FLOP/s" : "op/s";
+  const rates = { best: operations / seconds, default: job.default_seconds && operations / job.default_seconds };
+  const caveats = [
+    !operations && `It does no arithmetic, and moves ${metric(bytes / seconds, "B/s")}.`,
+    BASES[peak.basis],
+    !isF32 && "Other types have other limits.",
+    shares[limit] > 1 && "A kernel can pass it by reading only part of an input, or if the machine was busy then.",
+  ];
+  return [
+    operations > 0 && bytes > 0 && [
+      rooflineChart({ intensity: operations / bytes, peak, rates, unit, label }),
+      h("ul", { class: "legend" }, h("li", { class: "winner" }, "the best kernel"), h("li", { class: "untuned" }, "the default")),
+    ],
+    h("p", {}, "The best kernel reaches ", h("strong", {}, label), "."),
+    h("p", { class: "footnote" }, caveats.filter(Boolean).join(" ")),
+  ];
+}

@@ -1,0 +1,132 @@
+// The form for a new job, checked by the service as it is typed.
+
+import { ServiceError, get, post } from "../../lib/api.js";
+import { h, update } from "../../lib/dom.js";
+import { metric, sentence, sizeText } from "../../lib/format.js";
+import { session } from "../../lib/session.js";
+import { debounced } from "../../lib/timing.js";
+import { budgetField } from "../../parts/budget.js";
+import { acting, empty, load, notice, prose } from "../../parts/states.js";
+import { card, field, heading, select } from "../../parts/widgets.js";
+import { editor } from "./editor.js";
+import { parameters } from "./parameters.js";
+
+const EXAMPLE = `def row_sum(A: f32[M, N]) -> f32[M]:
+    S[i] = sum(A[i, k] for k in range(N))
+    return S`;
+
+const NUMERICS = [
+  ["default", "Fastest"],
+  ["fixed", "Fixed: the same bits from every schedule"],
+];
+
+let draft = null; // Kept while the user looks at other pages.
+
+export function newJobPage(root, { query, signal }) {
+  const body = h("div");
+  root.append(heading("New job", "Say what to compute and at which sizes. Loopwright searches for the fastest way."), body);
+  if (!session.may("submit")) {
+    body.append(empty("Your token may only read", "To start jobs, sign out, and sign in with a token whose scope is `submit`."));
+    return;
+  }
+  const earlier = () => query.like && get(`v1/jobs/${encodeURIComponent(query.like)}`, signal);
+  load(body, signal, () => Promise.all([get("ui/choices", signal), earlier()]), ([choices, job]) => {
+    const sizes = job && Object.fromEntries(Object.entries(job.sizes).map(([name, size]) => [name, sizeText(size)]));
+    body.replaceChildren(form(choices, job ? { ...job, sizes } : draft, signal));
+  });
+}
+
+function targetOptions({ targets, staffed }) {
+  const option = (target) => [target, staffed.includes(target) ? target : `${target} (waits for a worker)`];
+  return [...new Set([...staffed, ...targets])].filter((each) => !staffed.some((isa) => isa.startsWith(`${each}:`))).map(option);
+}
+
+function form(choices, start, signal) {
+  const verdict = h("div", { id: "verdict", class: "notices", "aria-live": "polite" });
+  const trouble = h("div");
+  const changed = debounced(200, signal, () => check().catch(report));
+  const source = editor({ "aria-label": "Operator's text", "aria-describedby": "verdict", placeholder: EXAMPLE }, () => {
+    library.value = choices.library.find((each) => each.source === source.text)?.name ?? "";
+    changed();
+  });
+  const library = select(
+    { onchange: () => (source.text = choices.library.find((each) => each.name === library.value)?.source ?? "") },
+    [["", "Your own, typed below"], ...choices.library.map(({ name, summary }) => [name, `${name} – ${summary.replaceAll("`", "")}`])],
+  );
+  const given = parameters(changed);
+  const target = select({}, targetOptions(choices));
+  const numerics = select({ onchange: changed }, NUMERICS);
+  const budget = budgetField("Budget", "30s");
+  const stopEarly = h("input", { type: "checkbox", checked: true });
+  let checks = 0;
+
+  function report(error) {
+    if (error instanceof ServiceError) update(verdict, notice("bad", prose(sentence(error.message))));
+    else if (!signal.aborted) throw error;
+  }
+
+  function finding({ operator, error, size_errors: sizeErrors, job, cost }) {
+    const place = (fault) => h("button", { class: "link", type: "button", onclick: () => source.goTo(fault) }, `Line ${fault.line}, column ${fault.column}`);
+    const remark = (tone, fault) => notice(tone, fault.line && [place(fault), ": "], fault.detail);
+    const missing = Object.entries(operator?.sizes ?? {}).filter(([name, fallback]) => fallback === null && !given.sizes.get(name)?.trim());
+    return [
+      error && remark("bad", error),
+      Object.entries(sizeErrors).map(([name, advice]) => notice("bad", `${name}: ${advice}`)),
+      !error && missing.length > 0 && notice("plain", `The text is sound. Now fill in ${missing.map(([name]) => name).join(", ")}.`),
+      job && notice("good", `Ready. One call does up to ${metric(cost.operations, "")} operations on ${metric(cost.bytes, "B")} of data.`),
+      operator?.warnings.map((warning) => remark("warn", warning)),
+    ];
+  }
+
+  /** An answer is shown only if nothing newer has been asked. */
+  async function check() {
+    const mine = ++checks;
+    draft = { source: source.text, sizes: Object.fromEntries(given.sizes), constant: [...given.constant], numerics: numerics.value };
+    if (!draft.source.trim()) {
+      update(verdict, notice("plain", "Pick an operator from the library, or type one like the example."));
+      return {};
+    }
+    const answer = await post("ui/check", draft, signal);
+    if (mine === checks) {
+      source.mark(answer.error);
+      if (answer.operator) given.show(answer.operator, answer.size_errors);
+      update(verdict, finding(answer));
+    }
+    return answer;
+  }
+
+  async function submit() {
+    const { job } = await check();
+    if (!job) throw new ServiceError(422, "this cannot be submitted yet; see the note under the operator's text");
+    const settings = { target: target.value, budget_seconds: budget.seconds(), stop_early: stopEarly.checked };
+    const { id } = await post("v1/jobs", { ...job, ...settings }, signal);
+    location.hash = `#/jobs/${id}`;
+  }
+
+  Object.entries(start?.sizes ?? {}).forEach(([name, size]) => given.sizes.set(name, size));
+  start?.constant.forEach((name) => given.constant.add(name));
+  numerics.value = start?.numerics ?? "default";
+  if ([...target.options].some((option) => option.value === start?.target)) target.value = start.target;
+  source.text = start?.source ?? "";
+
+  return h(
+    "form",
+    { class: "columns", onsubmit: acting(trouble, submit) },
+    card("Operator", "What to compute, with no word on how.", h("div", { class: "stack" }, field("Library", library), source.element, verdict)),
+    card(
+      "Settings",
+      null,
+      h(
+        "div",
+        { class: "stack" },
+        given.element,
+        field("Target", target),
+        field("Numerics", numerics),
+        budget.element,
+        h("label", { class: "check" }, stopEarly, "Stop early once nothing improves"),
+        trouble,
+        h("button", { class: "button primary" }, "Start tuning"),
+      ),
+    ),
+  );
+}
