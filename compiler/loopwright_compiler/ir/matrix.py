@@ -65,6 +65,11 @@ class Feeds(Operands):
     left: tuple[Load, ...] | Descriptor
     right: tuple[Load, ...] | Descriptor
 
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        left, right = [(side.start,) if isinstance(side, Descriptor) else side for side in (self.left, self.right)]
+        return (*self.total, *left, *right)
+
 
 @dataclass(frozen=True, slots=True)
 class Product(Intrinsic):
@@ -80,6 +85,11 @@ class Product(Intrinsic):
     left: Expr
     right: Expr
     feeds: Feeds | None = None
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        """Spelled out, since passes ask each of hundreds of products again and again."""
+        return (self.total, self.left, self.right, *(self.feeds.expressions if self.feeds else ()))
 
     @property
     def written(self) -> tuple[Buffer, ...]:

@@ -13,7 +13,6 @@ from typing import Final, TypeAlias
 from loopwright_compiler.ir.expr import ZERO, Buffer, Const, Expr, Load, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.matrix import COLUMN, ROW, TERM, Descriptor, Feeds, Instruction, LoadMatrices, Product
-from loopwright_compiler.ir.positions import position_in
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import (
     THREAD_INDICES,
@@ -156,9 +155,10 @@ class _Run:
     def _in_shared_memory(self, side: Var, operand: Expr) -> SharedMatrix | None:
         if not isinstance(operand, Load) or operand.buffer not in self._shapes:
             return None
+        if any(index.buffers for index in operand.children):
+            return None
         length = self._instruction.rows if side is ROW else self._instruction.columns
-        position = position_in(operand.children, self._shapes[operand.buffer])
-        return None if position.buffers else SharedMatrix(operand, position, side, length, self._inner_facts)
+        return SharedMatrix.of(operand, self._shapes[operand.buffer], side, length, self._inner_facts)
 
     def _row(self, matrix: SharedMatrix) -> tuple[Load, bool] | None:
         """What each lane gives to `ldmatrix`, and whether that must transpose."""
@@ -170,10 +170,10 @@ class _Run:
     def _load(self, side: Var, operand: Expr, row: Load, is_transposed: bool, later: Sequence[Product]) -> None:
         """A right fragment takes the addresses of only half the lanes, so the others load the next one."""
         targets = self._reserve(side, operand)
-        following = next((product.right for product in later if (COLUMN, product.right) not in self._ready), None)
-        matrix = None if following is None else self._in_shared_memory(COLUMN, following)
+        following = next((product.right for product in later if (COLUMN, product.right) not in self._ready), ZERO)
+        matrix = self._in_shared_memory(COLUMN, following)
         if matrix and matrix.load.buffer is row.buffer and (other := self._row(matrix)) and other[1] == is_transposed:
-            targets += self._reserve(COLUMN, matrix.load)
+            targets += self._reserve(COLUMN, following)
             pairs = zip(row.children, other[0].children, strict=True)
             row = Load(row.buffer, tuple([simplify(blended(*pair, _LANE // 16), self._facts) for pair in pairs]))
         self._steps.append(LoadMatrices(targets, row, is_transposed))

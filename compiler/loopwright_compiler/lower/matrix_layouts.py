@@ -6,7 +6,7 @@ Nothing here knows of layouts, swizzles or pipelines. The proofs start from the 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from typing import Final
 
 import numpy as np
@@ -16,6 +16,7 @@ from loopwright_compiler.ir.expr import ZERO, Const, Expr, Load, Op, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.matrix import TERM, TERMS, Descriptor
 from loopwright_compiler.ir.numeric import Array, evaluate_index
+from loopwright_compiler.ir.positions import position_in
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import rewriter, substitute, with_children
 
@@ -40,6 +41,11 @@ class SharedMatrix:
     side: Var
     length: int
     facts: Facts
+
+    @staticmethod
+    def of(load: Load, shape: tuple[Expr, ...], side: Var, length: int, facts: Facts) -> SharedMatrix:
+        indices = tuple(map(rewriter(_factored), load.children))
+        return SharedMatrix(Load(load.buffer, indices), position_in(indices, shape), side, length, facts)
 
     def is_chunked_along(self, axis: Var) -> bool:
         """Whether every eight elements along the axis are neighbours, and start at a multiple of 16 bytes."""
@@ -76,7 +82,7 @@ class SharedMatrix:
         position = build.from_parts(tuple(kept), offset)
         others = sorted(position.variables - own, key=lambda variable: variable.id)
         ends = [(self.facts.lower(variable), self.facts.upper(variable) + 1) for variable in others]
-        if position.buffers or not 0 < prod([stop - start for start, stop in ends]) <= _MOST_CASES:
+        if not 0 < prod([stop - start for start, stop in ends]) <= _MOST_CASES:
             return None
         grids = np.meshgrid(*[np.arange(*end) for end in (*ends, (self.length,), (TERMS,))], indexing="ij")
         positions = evaluate_index(position, dict(zip((*others, self.side, TERM), grids, strict=True)))
@@ -110,6 +116,15 @@ def _canonical_strides(positions: Array, ways: int) -> tuple[int, int] | None:
         and (starts % _pattern(ways) + min(length, width) <= width).all()
     )
     return (along or CHUNK, across or CHUNK) if is_canonical else None
+
+
+def _factored(node: Expr) -> Expr:
+    """`max(64 * a, 128 * b)` as `64 * max(a, 2 * b)`, which shows that a tile cut to a bound is still aligned."""
+    if not isinstance(node, Op) or node.name not in ("min", "max") or node.from_data:
+        return node
+    parts = [build.linear_parts(operand) for operand in node.children]
+    factor = gcd(*[number for terms, offset in parts for number in (offset, *[scale for _, scale in terms])])
+    return with_children(node, [operand // factor for operand in node.children]) * factor
 
 
 def _with_narrow_xor(node: Expr, facts: Facts) -> Expr:

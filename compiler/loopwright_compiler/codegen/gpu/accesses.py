@@ -11,13 +11,13 @@ from loopwright_compiler.language.tree import INDEX
 
 
 def all_nodes(root: Stmt) -> Iterator[Expr]:
-    """Those that get code. Of a product, that is only what it is fed."""
+    """Those that get code. Of a product, that is only what it is fed, and a fixed register needs none."""
     return nodes([expr for part in stmt.statements(root) for expr in _evaluated(part)])
 
 
 def _evaluated(statement: Stmt) -> tuple[Expr, ...]:
     if isinstance(statement, Product) and statement.feeds:
-        return statement.feeds.expressions
+        return tuple([expr for expr in statement.feeds.expressions if expr.variables])
     return stmt.expressions(statement)
 
 

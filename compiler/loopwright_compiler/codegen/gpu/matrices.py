@@ -23,11 +23,17 @@ from loopwright_compiler.ir.matrix import (
     Product,
     WaitForProducts,
 )
+from loopwright_compiler.ir.stmt import Stmt, statements
 from loopwright_compiler.lower.program import CompilerBug
 
 _SWIZZLE_MODES: Final = {0: 0, 128: 1, 64: 2, 32: 3}
 _DESCRIPTOR_UNIT: Final = 16
 """Addresses and strides count in so many bytes."""
+
+
+def has_products(root: Stmt) -> bool:
+    """If so, whole warps run it together."""
+    return any(isinstance(part, Product) for part in statements(root))
 
 
 def emit(values: ThreadValues, statement: MatrixStatement) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Final
 
 from loopwright_compiler.codegen import arithmetic
+from loopwright_compiler.codegen.gpu import functions
 from loopwright_compiler.codegen.gpu.alignment import Alignment
 from loopwright_compiler.codegen.gpu.warp import shuffle
 from loopwright_compiler.codegen.gpu.widths import LARGEST, Widths
@@ -17,6 +18,7 @@ from loopwright_compiler.ir.expr import Buffer, Const, Expr, Fold, Op, Sum, Term
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.walk import nodes, sure_nodes
 from loopwright_compiler.language.tree import INDEX
+from loopwright_compiler.pipeline.stage import Pipeline
 from loopwright_runtime.dtypes import BF16, F32, I32, DType
 from loopwright_runtime.target import InstructionSet
 
@@ -34,12 +36,13 @@ class ThreadValues(Values):
         function: Function,
         isa: InstructionSet,
         fold: Callable[[Fold], tuple[Value, ...]],
-        facts: Facts,
+        pipeline: Pipeline,
         widths: Widths,
         alignment: Alignment,
     ) -> None:
         super().__init__(function, isa, fold)
-        self.facts, self.widths, self._alignment = facts, widths, alignment
+        self.facts, self.widths, self._alignment = pipeline.facts, widths, alignment
+        self._shorter = {} if pipeline.has_fixed_numerics else functions.DEFINITIONS
         self.depths: dict[Var, int] = {}
         """For each variable, the number of loops down to the one that changes it."""
 
@@ -147,8 +150,12 @@ class ThreadValues(Values):
         return super()._emit(expr, lanes)
 
     def _operation(self, expr: Op, values: list[Value]) -> Value:
-        """Each of these is one instruction from sm_80 on."""
         function, first = self.function, values[0]
+        if expr.name in functions.INTRINSICS:
+            return function.intrinsic(functions.INTRINSICS[expr.name], first, first)
+        if expr.name in self._shorter and expr.dtype is F32:
+            return self._instance(self._shorter[expr.name], {functions.ARGUMENT: first})
+        # Each of these is one instruction from sm_80 on.
         if AMPERE in self.isa.features and expr.children[0].dtype is F32:
             if expr.name in ("min", "max"):
                 return function.intrinsic(f"{expr.name}imum.f32", first, *values)

@@ -1,5 +1,7 @@
 """exp, and the S-shaped functions."""
 
+from collections.abc import Callable
+from operator import truediv
 from typing import Final
 
 from loopwright_compiler.codegen.math.coefficients import ERF, EXP, ROUGH_EXP2, TANH
@@ -67,7 +69,7 @@ def sigmoid(x: Expr) -> Expr:
     return one / fma(mantissa, power_of_two(exponent, x.dtype), one)
 
 
-def tanh(x: Expr) -> Expr:
+def tanh(x: Expr, over: Callable[[Expr, Expr], Expr] = truediv) -> Expr:
     """The addition formula on x = n log(2) / 2 + r. The first part's tanh is (2^n - 1) / (2^n + 1)."""
     x = clamp(x, -_TANH_LIMIT[x.dtype], _TANH_LIMIT[x.dtype])
     step = float(LN2 / 2)
@@ -76,11 +78,11 @@ def tanh(x: Expr) -> Expr:
     small = r * polynomial(r * r, (1, *TANH[x.dtype]))
     scale = power_of_two(exponent, x.dtype)
     below, above = -(1 - scale), scale + 1  # Negated so that tanh(-0) is -0.
-    return fma(above, small, below) / fma(below, small, above)
+    return over(fma(above, small, below), fma(below, small, above))
 
 
-def erf(x: Expr) -> Expr:
+def erf(x: Expr, over_root: Callable[[Expr, Expr], Expr] = lambda a, b: a / square_root(b)) -> Expr:
     """u / sqrt(1 + u^2), for an odd polynomial u. The form levels off at 1, and flattens the errors in u with it."""
     x = clamp(x, -_ERF_LIMIT[x.dtype], _ERF_LIMIT[x.dtype])
     u = fma(x, polynomial(x * x, ERF[x.dtype]), x)
-    return u / square_root(fma(u, u, 1))
+    return over_root(u, fma(u, u, 1))

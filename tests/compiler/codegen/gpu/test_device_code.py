@@ -77,7 +77,7 @@ def test_each_architecture_gets_its_oldest_ptx(tmp_path, target, version):
 def test_every_rounding_is_as_written():
     source = """def rounded(X: f32[N]) -> f32[N]:
         Square[i] = X[i] * X[i]
-        Y[i] = sqrt(Square[i] + X[i]) / exp(X[i])
+        Y[i] = sqrt(Square[i] + X[i]) / sigmoid(X[i])
         return Y
     """
     ptx = entries(artifact_of(source, 'Y.bind(i, "threadIdx.x")\nSquare.compute_at(Y, i)', {"N": 8}))["0"]

@@ -1,0 +1,37 @@
+"""The math functions that have a shorter form on a GPU."""
+
+import numpy as np
+import pytest
+
+from loopwright_compiler import compile_kernel, specialize
+from loopwright_compiler.codegen.gpu.functions import DEFINITIONS
+from loopwright_runtime.dtypes import F32
+from loopwright_runtime.host import host_target, resolve_target
+from loopwright_runtime.kernel import Kernel
+from tests.compiler.codegen.test_math import REFERENCES, arguments, assert_same, assert_within, special_values
+from tests.compiler.support import parsed
+
+ON_THREADS = 'io, ii = Y.split(i, 128)\nY.bind(io, "blockIdx.x")\nY.bind(ii, "threadIdx.x")'
+VALUES = np.concatenate([special_values(F32), arguments(F32)[::19]])
+
+
+def artifact_of(name, numerics, schedule=ON_THREADS, target=None):
+    operator = parsed(f"def f(A: f32[N]) -> f32[N]:\n    Y[i] = {name}(A[i])\n    return Y\n")
+    return compile_kernel(specialize(operator, {}, (), numerics), schedule, target or resolve_target("cuda"))
+
+
+@pytest.mark.parametrize("name", DEFINITIONS)
+def test_it_is_as_accurate_and_does_not_divide(gpu, name):
+    artifact = artifact_of(name, "default")
+    assert ".approx." in artifact.ptx
+    assert "div.rn" not in artifact.ptx
+    results = Kernel(artifact)(VALUES)
+    with np.errstate(all="ignore"):
+        assert_within(4, lambda *_: results, name, REFERENCES[name], VALUES)
+    assert name == "exp" or np.nanmax(np.abs(results)) == 1
+
+
+@pytest.mark.parametrize("name", DEFINITIONS)
+def test_fixed_numerics_keep_the_bits_of_a_cpu(gpu, name):
+    on_cpu = Kernel(artifact_of(name, "fixed", "", host_target(threads=1)))
+    assert_same(Kernel(artifact_of(name, "fixed"))(VALUES), on_cpu(VALUES))
