@@ -67,6 +67,7 @@ _OPERATIONS: Final[dict[str, Callable[..., Any]]] = {
     "sqrt": np.sqrt,
     "rsqrt": lambda value: 1 / np.sqrt(value),
     "exp": _precisely(np.exp),
+    "rough_exp2": _precisely(np.exp2),
     "log": _precisely(np.log),
     "log1p": _precisely(np.log1p),
     "tanh": _precisely(np.tanh),

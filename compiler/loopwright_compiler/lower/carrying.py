@@ -3,13 +3,16 @@
 Each reduces one block, and then updates its storage in place. That storage lies just outside the loop over blocks.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from math import inf, prod
+from math import e, inf, log2, prod
 from typing import Final
 
 from loopwright_compiler.ir import build
-from loopwright_compiler.ir.expr import ZERO, Buffer, Const, Expr, Load, Var
+from loopwright_compiler.ir.bounds import Iterations
+from loopwright_compiler.ir.expr import ZERO, Buffer, Const, Expr, Load, Op, Var
+from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.interval import Interval
 from loopwright_compiler.ir.stmt import (
     THREAD_INDICES,
     Allocate,
@@ -20,13 +23,16 @@ from loopwright_compiler.ir.stmt import (
     Store,
     Write,
     map_children,
+    map_expressions,
     when,
 )
-from loopwright_compiler.ir.walk import substitute, substituter
+from loopwright_compiler.ir.walk import rewriter, substitute, substituter
 from loopwright_compiler.lower.place import Place
 from loopwright_compiler.lower.sites import Sites
+from loopwright_compiler.pipeline.reads import RegionRead, regions_read
 from loopwright_compiler.pipeline.stage import Numbering, Stage
 from loopwright_compiler.schedule.state import Merge, Plan, Schedule, Site, refusal
+from loopwright_runtime.dtypes import F32
 
 _MOST_UNROLLED: Final = 32
 
@@ -81,6 +87,20 @@ class Carrying:
                 return replace(plan, stage=replace(plan.stage, reduction=moved))
         return plan
 
+    def reads(
+        self, stage: Stage, buffers: frozenset[Buffer], ranges: Mapping[Var, Interval], facts: Facts
+    ) -> Iterator[RegionRead]:
+        """All the rows read alike, even where a mask leaves some without a term. So tiles start where the host's do."""
+        reduction = stage.reduction
+        if reduction and any(stage.name in (merge.host, *merge.carried) for merge in self.merges.values()):
+            (variable,), (extent,) = reduction.variables, reduction.extents
+            span = ranges.get(variable) or Interval.of_extent(extent)
+            last = Iterations({axis: ranges[axis] for axis in stage.axes}, facts).highest(span.last)
+            ranges = {**ranges, variable: Interval(span.first, span.last if last is None else last)}
+            conditions = tuple([condition for condition in reduction.conditions if condition.from_data])
+            stage = replace(stage, reduction=replace(reduction, conditions=conditions))
+        return regions_read(stage, buffers, ranges, facts)
+
     def sweep(self, name: str, probe: Load | None = None) -> Stmt:
         """A stand-in for a statement over all of a stage's storage, whose shape and layout are not yet settled."""
         stage = self._plain.plans[name].stage
@@ -91,8 +111,17 @@ class Carrying:
         return Produce(label, Store(()))
 
     def swept(self, root: Stmt) -> Stmt:
-        """Puts the real statements in place of the stand-ins."""
+        """Puts the real statements in place of the stand-ins, and gives a GPU's weights their cheaper `exp`."""
         allocations: dict[Buffer, Allocate] = {}
+        shifts = frozenset([merge.carried[merge.top].buffers[1] for merge in self.merges.values()])
+
+        def rough(node: Expr) -> Expr:
+            match node:
+                case Op("exp", (Op("sub", (_, Load(shift))) as exponent,)) if shift in shifts and node.dtype is F32:
+                    return build.apply("rough_exp2", exponent * log2(e))
+            return node
+
+        roughly = rewriter(rough, lambda expr: not shifts.isdisjoint(expr.buffers))
 
         def visit(statement: Stmt, in_launch: bool) -> Stmt:
             if isinstance(statement, Allocate):
@@ -100,6 +129,7 @@ class Carrying:
             if isinstance(statement, Produce) and statement.stage in self._sweeps:
                 sweep = self._sweeps[statement.stage]
                 return self._each_element(sweep, allocations[next(iter(sweep.starts))], in_launch)
+            statement = map_expressions(statement, roughly) if in_launch else statement
             return map_children(statement, lambda child: visit(child, in_launch or isinstance(statement, Launch)))
 
         return visit(root, False) if self._sweeps else root
@@ -107,14 +137,14 @@ class Carrying:
     def _each_element(self, sweep: _Sweep, storage: Allocate, in_launch: bool) -> Stmt:
         indices = tuple([self._numbering.variable(f"{sweep.stage}.{axis}") for axis in range(len(storage.shape))])
         writes = [Write(buffer, indices, start) for buffer, start in sweep.starts.items()]
-        if probe := sweep.probe:
+        if (probe := sweep.probe) is not None:
             element = build.cast(Load(storage.buffer, indices) * 0, probe.dtype)
             writes = [Write(probe.buffer, probe.children, probe + element)]
         body: Stmt = Store(tuple(writes))
         size = prod([extent.value if isinstance(extent, Const) else inf for extent in storage.shape])
         for index, extent in reversed(list(zip(indices, storage.shape, strict=True))):
             body = For(index, ZERO, extent, body, "unrolled" if size <= _MOST_UNROLLED else "serial")
-        if probe:
+        if probe is not None:
             return body
         is_first = build.all_of([index <= 0 for index in THREAD_INDICES if in_launch and storage.scope == "shared"])
         return Produce(sweep.stage, when(is_first, body))
@@ -167,6 +197,20 @@ def _maximum(stage: Stage) -> Stage:
     state, shift, _ = stage.values
     assert isinstance(state, Var)
     old_maximum, old_shift, _ = [Load(buffer, stage.axes) for buffer in stage.buffers]
-    maximum = build.apply("max", old_maximum, state)
+    assert stage.reduction is not None
+    score, factor = _unscaled(stage.reduction.terms[0])
+    maximum = build.apply("max", old_maximum, state if factor is None else state * factor)
     shift = substitute(shift, {state: maximum})
-    return replace(stage, values=(maximum, shift, build.apply("exp", old_shift - shift)))
+    values = maximum, shift, build.apply("exp", old_shift - shift)
+    return replace(stage, values=values, reduction=replace(stage.reduction, terms=(score,)))
+
+
+def _unscaled(score: Expr) -> tuple[Expr, Expr | None]:
+    """Rounding keeps the order of numbers, so a positive factor can wait until the maximum is known."""
+    match score:
+        case Op("select", (test, then, Const(masked) as otherwise)) if masked == -inf:
+            then, factor = _unscaled(then)
+            return build.select(test, then, otherwise), factor
+        case Op("mul", (rest, Const(number) | Op("rsqrt", (Const(number),)) as factor)) if 0 < number < inf:
+            return rest, factor
+    return score, None

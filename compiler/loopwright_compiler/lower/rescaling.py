@@ -75,7 +75,8 @@ class Rescaling(Reducing):
         if self._is_together:
             steps.append(AllReduce((verdict,), (), self._reducer, THREAD_INDICES))
         once = Allocate(self._probe, (Const(width),), "local", block(steps))
-        attempts = For(attempt, ZERO, Const(2), when(build.apply("isnan", Load(verdict, ())), once))
+        is_needed = (attempt <= 0) | build.apply("isnan", Load(verdict, ()))
+        attempts = For(attempt, ZERO, Const(2), when(is_needed, once))
         unknown = Store((Write(verdict, (), Const(nan, dtype)),))
         return block([carrying.sweep(top), Allocate(verdict, (), "register", block([unknown, attempts]))])
 

@@ -202,12 +202,13 @@ class Interpreter:
             scores = self._blocks(found.scores, scope, (), None, aside)
             applies, count = rescaling.rises(scores, found.shift.dtype, shift or exact(0, dtype))
             aside.complete &= shift is not None
-            relative = relative + rescaling.drift(count, found.shift.dtype)
+            relative = relative + rescaling.drift(applies, count, found.shift.dtype)
             for deviation in found.deviations:
                 reach = rescaling.magnitude_of(self._blocks(deviation, scope, (), None, aside), dtype)
-                absolute = absolute + np.where(applies if found.is_normalised else count > 0, reach, 0)
+                absolute = absolute + np.where(applies, reach, 0)
                 rounds_first = rounds_first | (found.is_normalised & applies & np.isinf(reach))
-        total = reductions.sum_of(self._blocks(reduction, scope, (), None, walk), dtype, relative)
+        undivided = any(found.is_normalised for found in self._structure.rescalings[reduction])
+        total = reductions.sum_of(self._blocks(reduction, scope, (), None, walk), dtype, relative, undivided)
         walk.complete &= aside.complete
         error = total.radius + np.where(np.isfinite(total.nominal), np.nan_to_num(absolute, nan=np.inf), 0)
         # A weight that is rounded before it is divided may not be 0, where plain loops have 0 times infinity.

@@ -59,8 +59,8 @@ class Block:
         return self.flat(self.present.nominal | self.present.uncertain).sum(0)
 
 
-def sum_of(blocks: Iterable[Block], dtype: DType, rescaled: Array | None = None) -> Value:
-    """`rescaled` is a further relative error that each term may have."""
+def sum_of(blocks: Iterable[Block], dtype: DType, rescaled: Array | None = None, undivided: bool = False) -> Value:
+    """Each term may be `rescaled`, with that relative error, and summed `undivided` by a total of up to their count."""
     total: Any = exact(0, dtype).nominal
     magnitude: Any = 0.0
     inherited: Any = None
@@ -97,6 +97,8 @@ def sum_of(blocks: Iterable[Block], dtype: DType, rescaled: Array | None = None)
     error = inherited + np.where(whole & (inherited == 0) & (magnitude <= form.integers), 0, rounding)
     if rescaled is not None:
         error = error + np.where(rescaled > 0, rescaled * reach + count * form.tiny, 0)
+    if undivided:
+        error = np.where(np.isfinite(total) & (reach * count > form.largest), np.inf, error)
     if np.max(reach, initial=0) < form.largest / 2:
         return bounded(total, error)
     error = np.where(np.isfinite(total), error, np.where(np.isfinite(inherited), 0, np.inf))

@@ -19,6 +19,8 @@ from loopwright_compiler.reference.weights import Weights
 from loopwright_runtime.dtypes import DType
 
 _ULPS_OF_A_RESCALING: Final = 4 + 1
+_ULPS_OF_A_ROUGH_WEIGHT: Final = 8
+"""A GPU takes `2 ** (x * log2(e))`. That constant's error, at the least x with a normal result, is this far over."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +60,10 @@ def rises(blocks: Iterable[Block], dtype: DType, shift: Value) -> tuple[Array, A
     return applies, np.where(applies, np.maximum(count - 1, 0), 0)
 
 
-def drift(count: Array, dtype: DType) -> Array:
+def drift(applies: Array, count: Array, dtype: DType) -> Array:
     """The relative error of a term that is rescaled so many times."""
-    return np.asarray(np.expm1(count * (2 * _ULPS_OF_A_RESCALING * FORMATS[dtype.bits].roundoff)))
+    ulps = count * _ULPS_OF_A_RESCALING + applies * _ULPS_OF_A_ROUGH_WEIGHT
+    return np.asarray(np.expm1(2 * FORMATS[dtype.bits].roundoff * ulps))
 
 
 def magnitude_of(blocks: Iterable[Block], dtype: DType) -> Array:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import product
 from math import inf, nan
 
 import numpy as np
@@ -28,12 +29,10 @@ from loopwright_runtime.dtypes import BOOL
 def online(schedule: Schedule, host: Plan, top: Plan | Tensor, loop: Var) -> Schedule:
     if isinstance(top, Tensor):
         raise refusal(f"{top.buffer.name} is an input; name the stage that takes the maximum of the scores")
+    _require_whole(schedule, [host.name, top.name])
     softmax = recognise(schedule, host, top)
+    _require_whole(schedule, softmax.sums)
     length = _block_length(host, loop)
-    for name in (host.name, softmax.top, *softmax.sums):
-        for earlier in schedule.merges:
-            if name in (earlier.host, *earlier.carried):
-                raise refusal(f"line {earlier.at.line} already takes {name} in blocks; remove one of the two steps")
     rewriting = _Rewriting(schedule, softmax)
     site = Site(host.name, loop, schedule.at)
     for stage in rewriting.stages():
@@ -56,6 +55,12 @@ def online(schedule: Schedule, host: Plan, top: Plan | Tensor, loop: Var) -> Sch
     )
     schedule = schedule.with_plans(_after_their_sources(schedule.plans.values()))
     return replace(schedule, next_id=rewriting.numbering.next_id, merges=(*schedule.merges, merge))
+
+
+def _require_whole(schedule: Schedule, names: Iterable[str]) -> None:
+    for name, earlier in product(names, schedule.merges):
+        if name in (earlier.host, *earlier.carried):
+            raise refusal(f"line {earlier.at.line} already takes {name} in blocks; remove one of the two steps")
 
 
 def _block_length(host: Plan, loop: Var) -> int:
