@@ -77,7 +77,7 @@ def body_fields(operation):
 
 def sound_body(operation, ids):
     """Random text is never an operator, so without this no request would get past the parser."""
-    sound = JOB | {"wait_seconds": 0, "artifact": ids["sha256"], "reason": "a test"}
+    sound = JOB | {"wait_seconds": 0, "artifact": ids["sha256"], "reason": "a test", "jobs": [JOB]}
     return {name: sound[name] for name in body_fields(operation) if name in sound}
 
 

@@ -9,15 +9,13 @@ from types import FrameType
 from typing import cast
 
 from loopwright._building import pose
-from loopwright._cli import files, summary
+from loopwright._cli import files, hints, summary
 from loopwright._cli.failures import INTERRUPTED, UsageError
 from loopwright._cli.progress import progress_display
 from loopwright._targets import target_to_tune
-from loopwright_compiler import Problem
-from loopwright_runtime.errors import OperatorError, TuningError
+from loopwright_runtime.errors import OperatorError
 from loopwright_runtime.sizes import Size
 from loopwright_tuner.settings import SamplerName, Settings
-from loopwright_workers.checking import Hints, load_samples, validate_hints
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +39,7 @@ def run(request: Request, *, as_json: bool) -> None:
     problem = pose(source, request.sizes, request.constant, request.numerics)
     problem.require_all_sizes()
     target = target_to_tune(request.target, request.threads, request.device)
-    hints = _read_hints(request, problem)
+    given = hints.read(problem, request.ranges, request.inputs)
     files.check_writable(request.out, sources=[path for path in (request.file, request.inputs) if path])
 
     # This takes a second to import, and a mistake in the request should not wait for that.
@@ -57,8 +55,8 @@ def run(request: Request, *, as_json: bool) -> None:
             database_url=None,
             constant=problem.constant,
             numerics=problem.numerics,
-            ranges=hints.ranges,
-            inputs=hints.samples,
+            ranges=given.ranges,
+            inputs=given.samples,
             settings=request.settings,
             time_plain_loops=summary.shows_plain_loops(problem, target),
             on_progress=show,
@@ -82,14 +80,3 @@ def settings(sampler: str, seed: int | None, stop_early: bool) -> Settings:
 def _as_ctrl_c(_: int, frame: FrameType | None) -> None:
     handler = signal.getsignal(signal.SIGINT)  # A shell starts background commands with it ignored.
     (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
-
-
-def _read_hints(request: Request, problem: Problem) -> Hints:
-    try:
-        hints = Hints(request.ranges, load_samples(request.inputs.read_bytes()) if request.inputs else {})
-        validate_hints(problem.operator, problem.largest.sizes, hints)
-    except OSError as error:
-        raise UsageError(f"cannot read {request.inputs}: {error.strerror}") from None
-    except TuningError as error:
-        raise UsageError(str(error)) from None
-    return hints

@@ -31,12 +31,13 @@ _MAYBE_ACTED_ON: Final = (502, 504)
 
 
 class RequestError(ServiceError):
-    """`status` is None if no answer came."""
+    """`status` is None if no answer came. `problem` is the document that came with a refusal."""
 
     def __init__(self, message: str, status: int | None = None, retry_after: float = 0, was_sent: bool = True) -> None:
         super().__init__(message)
         self.status = status
         self.retry_after = retry_after
+        self.problem: Mapping[str, Any] = {}
         self.may_have_acted = was_sent and status not in _NOT_ACTED_ON
 
     @property
@@ -173,7 +174,9 @@ class Connection:
                 message = f"the service at {self.url} answered with the status {answer.status}"
         if answer.status == 401 and "Authorization" not in self._headers:
             message += " (set LOOPWRIGHT_TOKEN, or pass token to lw.Client)"
-        return RequestError(message, answer.status, _retry_after(answer.headers.get("Retry-After", "")))
+        error = RequestError(message, answer.status, _retry_after(answer.headers.get("Retry-After", "")))
+        error.problem = problem
+        return error
 
 
 def _read(response: "httpx.Response", deadline: float) -> Answer:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final, Self
 
@@ -15,6 +15,7 @@ from loopwright_runtime.artifact import MAX_BYTES, Artifact
 from loopwright_runtime.errors import ArtifactError
 
 _SHA256: Final = re.compile(r"[0-9a-f]{64}")
+_FILE_NAME: Final = re.compile(r"[\w.-]{1,200}\.lwk")
 _GONE: Final = 410
 
 
@@ -24,17 +25,21 @@ class Pin:
 
     artifact: str
     signature: str | None = None
+    file: str | None = field(default=None, compare=False)
+    """What its copy beside a lock file is called, if not by its hash."""
 
     @classmethod
     def from_json(cls, fields: object) -> Self:
         """Raises ValueError. The hash will name a file, so nothing else may pass for one."""
         match fields:
             case {"artifact": str(text), **rest} if isinstance(signature := rest.get("signature"), str | None):
-                return cls(checked_hash(text), signature)
+                file = rest.get("file")
+                is_plain = isinstance(file, str) and _FILE_NAME.fullmatch(file)
+                return cls(checked_hash(text), signature, str(file) if is_plain else None)
         raise ValueError("it names no artifact")
 
     def to_json(self) -> dict[str, Any]:
-        return {"artifact": self.artifact, "signature": self.signature}
+        return {"artifact": self.artifact, "signature": self.signature} | ({"file": self.file} if self.file else {})
 
 
 def is_hash(text: str) -> bool:
@@ -61,8 +66,9 @@ class Supply:
     def stored(self, pin: Pin, key: Key | None, *folders: Path) -> Artifact | None:
         """The first sound copy in these folders or in the cache. If there are only damaged ones, that is an error."""
         damage = None
-        for folder in (*folders, self.cache.pinned, self.cache.artifacts):
-            path = file_in(folder, pin.artifact)
+        named = [folder / pin.file for folder in folders if pin.file]
+        hashed = [file_in(folder, pin.artifact) for folder in (*folders, self.cache.pinned, self.cache.artifacts)]
+        for path in (*named, *hashed):
             try:
                 with path.open("rb") as file:
                     data = file.read(MAX_BYTES + 1)

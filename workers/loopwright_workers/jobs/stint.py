@@ -40,19 +40,22 @@ class _GaveWayError(Exception):
     pass
 
 
-def job_log(lease: Lease, worker: Worker) -> logging.LoggerAdapter[logging.Logger]:
-    about = {"job": lease.job.id, "attempt": lease.job.attempt, "worker": worker.id}
+def job_log(lease: Lease, worker: Worker | None) -> logging.LoggerAdapter[logging.Logger]:
+    about = {"job": lease.job.id, "attempt": lease.job.attempt, "worker": worker and worker.id}
     return logging.LoggerAdapter(logging.getLogger("loopwright.worker"), about)
 
 
 class Stint:
-    """First `run`, and then `settle`, which may be repeated until the database answers."""
+    """First `run`, and then `settle`, which may be repeated until the database answers.
+
+    Without a `worker`, the job gives way to no other.
+    """
 
     def __init__(
         self,
         store: Store,
         lease: Lease,
-        worker: Worker,
+        worker: Worker | None,
         target: AnyTarget,
         should_stop: Callable[[], bool],
         show_life: Callable[[], None],
@@ -129,13 +132,13 @@ class Stint:
             if status.best is not None and (objection := self._attempt.objection(status.best.artifact)):
                 raise _HandBackError(objection)
             self._show_life()
-            if may_give_way:
-                self._give_way(elapsed)
+            if may_give_way and self._worker:
+                self._give_way(self._worker, elapsed)
 
-    def _give_way(self, elapsed_seconds: float) -> None:
+    def _give_way(self, worker: Worker, elapsed_seconds: float) -> None:
         self._successor = self._store.queue.give_way(
             self._lease,
-            self._worker.hardware,
+            worker.hardware,
             to_equals=self._slice.is_over(elapsed_seconds),
             refund_seconds=self._slice.warm_up_seconds,
         )

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from loopwright._cli import completion
 from loopwright._cli.commands.flags import Budget, Constants, Json, Numerics, OperatorFile, Sizes
 from loopwright._cli.failures import reporting_failures
 from loopwright._cli.lists import CommandWithLists
@@ -19,7 +20,12 @@ PublicKey = Annotated[
     str | None, Option(metavar="KEY", help="Accept only what this key signed.  [default: LOOPWRIGHT_PUBLIC_KEY]")
 ]
 Target = Annotated[
-    str, Option(metavar="NAME", help="cpu or cuda for the workers' own, or one such as cpu:x86-64-v3 or cuda:sm_90.")
+    str,
+    Option(
+        metavar="NAME",
+        help="cpu or cuda for the workers' own, or one such as cpu:x86-64-v3 or cuda:sm_90.",
+        autocompletion=completion.targets,
+    ),
 ]
 Threads = Annotated[int | None, Option(metavar="N", help="The kernel's threads.  [default: the workers']")]
 
@@ -52,7 +58,13 @@ def fetch(
 @app.command(cls=CommandWithLists)
 def lock(
     file: Annotated[
-        Path | None, Argument(metavar="FILE.op", help="The operator: a file, or lib:NAME.", readable=False)
+        Path | None,
+        Argument(
+            metavar="FILE.op",
+            help="The operator: a file, or lib:NAME.",
+            readable=False,
+            autocompletion=completion.operators,
+        ),
     ] = None,
     size: Sizes = None,
     constant: Constants = None,
