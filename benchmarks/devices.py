@@ -16,6 +16,8 @@ from benchmarks.suite import BenchmarkError
 from benchmarks.timing import Call, host_turn, wait_for_quiet
 from loopwright_runtime.host import host_target
 
+_LARGE_MATRIX: Final = 8192
+
 _TINY: Final = """
 def add(A: f32[8], B: f32[8]) -> f32[8]:
     C[i] = A[i] + B[i]
@@ -53,6 +55,10 @@ class Device(ABC):
     @abstractmethod
     def multiply_adds(self) -> tuple[Call, int]:
         """A kernel that does nothing but f32 multiply-adds in registers, and its count of operations."""
+
+    def half_products(self) -> tuple[Call, int]:
+        """The limit for products of 16-bit floats, and its count of operations."""
+        return self.multiply_adds()
 
     @abstractmethod
     def stream(self, read: int, written: int) -> tuple[Call, int]:
@@ -132,6 +138,11 @@ class Gpu(Device):
         schedule = 'Y.reorder(t, j, r, i)\nY.bind(t, "blockIdx.x")\nY.bind(j, "threadIdx.x")\nY.unroll(i)'
         blocks = 64 * torch.cuda.get_device_properties().multi_processor_count
         return self._multiply_adds(schedule, T=blocks, R=1000, I=64, J=128)
+
+    def half_products(self) -> tuple[Call, int]:
+        """The vendor's own product of large matrices, on tensor cores."""
+        matrix = torch.randn(_LARGE_MATRIX, _LARGE_MATRIX, dtype=torch.float16, device=self.target)
+        return partial(torch.matmul, matrix, matrix), 2 * _LARGE_MATRIX**3
 
     def stream(self, read: int, written: int) -> tuple[Call, int]:
         """The device's own copy, of far more than its cache holds."""

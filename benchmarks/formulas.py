@@ -50,11 +50,11 @@ def formulas(operator: str, sizes: Mapping[str, int]) -> Formulas:
             return Formulas(torch.matmul)
         case "matvec":
             return Formulas(lambda w, x: nn.linear(x[None], w)[0], eager={"mv": torch.mv}, numpy=np.matmul)
-        case "dense_gelu":
+        case "dense_gelu" | "dense_gelu_f16":
             return Formulas(lambda x, w, b: nn.gelu(nn.linear(x, w, b)))
         case "matmul_int8":
             return _matmul_int8()
-        case "conv_relu":
+        case "conv_relu" | "conv_relu_f16":
             return Formulas(lambda x, f, b: nn.conv2d(x, f, b, padding=1).relu_())
         case "conv_strided":
             return Formulas(lambda x, f, b: nn.conv2d(x, f, b, stride=2, padding=1).relu_())
@@ -81,6 +81,10 @@ def formulas(operator: str, sizes: Mapping[str, int]) -> Formulas:
             return Formulas(
                 lambda q, k, v: nn.scaled_dot_product_attention(q[None], k[None], v[None])[0],
                 graphs={"fused": Graph("Out = com.microsoft.MultiHeadAttention<num_heads = 1>(Q, K, V)")},
+            )
+        case "causal_attention_f16":
+            return Formulas(
+                lambda q, k, v: nn.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)[0]
             )
         case "rotary":
             positions = {"Positions": np.tile(np.arange(sizes["L"]), (sizes["B"], 1))}

@@ -71,7 +71,9 @@ def measure(case: Case, device: Device, plan: Plan) -> Row:
         calls, left_out = calls | admitted, left_out | refused
 
     read, written = case.traffic(inputs)
-    (calls["compute"], operations), (calls["memory"], moved) = device.multiply_adds(), device.stream(read, written)
+    is_half = all(array.dtype == np.float16 for array in inputs.values())
+    calls["compute"], operations = device.half_products() if is_half else device.multiply_adds()
+    calls["memory"], moved = device.stream(read, written)
     times = race(calls, rivals, device.turn, plan.rounds)
     ours = {role: times[roles[kernel.artifact]] for role, kernel in kernels.items()}
     return Row(

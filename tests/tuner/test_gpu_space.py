@@ -21,16 +21,16 @@ from tests.tuner.test_sketch import ODD_SIZES, OTHERS, assert_kernel_right
 
 H100, T4 = resolve_target("cuda:sm_90"), resolve_target("cuda:sm_75")
 CASES = all_cases("cuda")
-SUITE = [name for name, case in CASES.items() if case.group == "suite"]
+SUITE = [name for name, case in CASES.items() if case.group == "suite" and "f16" not in name]
+"""Those for tensor cores have tests of their own."""
 
 # The products are long enough for several steps of a pipeline.
 SMALL = ODD_SIZES | {"matmul": {"M": 13, "N": 37, "K": 53}, "dense_gelu": {"M": 7, "K": 51, "N": 35}}
 SMALL |= {"conv_relu": {"N": 2, "C": 11, "K": 9, "H": 5, "W": 11}}
-SMALL |= {"matmul_f16": SMALL["matmul"], "attention_f16": SMALL["attention"]}
 
 FEW = [("matmul", 2), ("dense_gelu", 1), ("conv_relu", 1), ("softmax", 2), ("layernorm", 1), ("adaptive_pool", 2)]
 """The samples of an ordinary run."""
-SLOW_TO_COMPILE = {"matmul_f16", "attention_f16", "attention", "dense_gelu"}
+SLOW_TO_COMPILE = {"attention", "dense_gelu"}
 
 
 def sample(name, number):
@@ -57,7 +57,7 @@ def pytest_generate_tests(metafunc):
         if count:
             points = [(name, number) for number in range(count + 1) for name in SUITE]
         else:
-            points = [(name, 0) for name in SUITE if "f16" not in name] + FEW
+            points = [(name, 0) for name in SUITE] + FEW
         metafunc.parametrize(("name", "number"), points)
 
 

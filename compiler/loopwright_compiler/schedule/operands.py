@@ -6,14 +6,15 @@ from typing import Final
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bounds import Iterations
-from loopwright_compiler.ir.expr import TRUE, Expr, Load, Op, Var
+from loopwright_compiler.ir.expr import TRUE, Expr, Load, Op, Reduction, Var
+from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import rewriter, substituter, with_children
 from loopwright_compiler.pipeline.stage import Numbering, Stage, Tensor
 from loopwright_compiler.schedule.numerics import out_of_order
 from loopwright_compiler.schedule.state import Fuse, Plan, Relation, Schedule, Split, listed, refusal
-from loopwright_compiler.schedule.teams import in_half
+from loopwright_compiler.schedule.teams import half_factors, in_half
 from loopwright_compiler.schedule.unfold import Unfolding, highest
 from loopwright_runtime.dtypes import BF16, F16
 
@@ -38,11 +39,28 @@ def cache_operand(
     read = build.cast(Load(stage.buffers[0], operand.indices), factor.dtype)
     assert plan.stage.reduction is not None
     terms = tuple([_with_factor(term, factor, read) for term in plan.stage.reduction.terms])
-    host = replace(plan, stage=replace(plan.stage, reduction=replace(plan.stage.reduction, terms=terms)))
+    host = replace(plan, stage=_as_whole_product(plan.stage, replace(plan.stage.reduction, terms=terms)))
     axes = {name: stage.axes[loops.index(loop)] for name, loop in plan.names.items() if loop in loops}
     cache = replace(Plan.plain(stage), names=axes, scope="shared", scope_at=schedule.at)
     plans = [new for old in schedule.plans.values() for new in ((cache, host) if old.name == plan.name else (old,))]
     return replace(schedule.with_plans(plans), next_id=numbering.next_id)
+
+
+def picks_points(reduction: Reduction, condition: Expr) -> bool:
+    """Whether a condition on terms holds for all of a point's or for none, as in `sum(...) if j <= i else -inf`."""
+    return not condition.from_data and condition.variables.isdisjoint(reduction.variables)
+
+
+def _as_whole_product(stage: Stage, reduction: Reduction) -> Stage:
+    """Operands can be read anywhere. Once the terms read nothing else, a point with none can ignore its total."""
+    picking = [condition for condition in reduction.conditions if picks_points(reduction, condition)]
+    is_safe = all(buffer.zero_from is not None for term in reduction.terms for buffer in term.buffers)
+    if not is_safe or not picking or len(picking) < len(reduction.conditions):
+        return replace(stage, reduction=reduction)
+    states, counts = zip(reduction.reducer.left, reduction.reducer.identity, strict=True), build.all_of(picking)
+    finish = substituter({state: build.select(counts, state, identity) for state, identity in states})
+    values = tuple([simplify(finish(value), Facts()) for value in stage.values])
+    return replace(stage, values=values, reduction=replace(reduction, conditions=()))
 
 
 def factors(term: Expr) -> Iterator[Expr]:
@@ -185,7 +203,7 @@ class _Operand:
     def stage(self, name: str, factor: Expr, numbering: Numbering) -> Stage:
         axes = tuple([numbering.variable(loop.label) for loop in self._loops])
         spans = [self._widest(loop) for loop in self._loops]
-        ends, value = tuple([span.last + 1 for span in spans]), narrowest(factor)
+        ends, value = tuple([span.last + 1 for span in spans]), self._narrowed(factor)
         buffer = replace(numbering.buffer(name, value.dtype), zero_from=ends)
         padded, row = self._padded(value, axes, spans), ROW_BYTES // value.dtype.bytes
         spans[-1] = Interval(spans[-1].first, spans[-1].first + build.ceil_divide(spans[-1].extent, row) * row - 1)
@@ -193,6 +211,12 @@ class _Operand:
         has_terms = [self._widest(variable).extent > 0 for variable in self._ranges if variable in self._foreign]
         live = simplify(build.in_turn([self._plan.stage.live, *has_terms]), self._schedule.pipeline.facts)
         return Stage(name, axes, (buffer,), (padded,), domain=tuple(spans), live=live)
+
+    def _narrowed(self, factor: Expr) -> Expr:
+        """A small integer fits both 16-bit types, and takes that of the other factor."""
+        halves = half_factors(self._reduction)
+        half = in_half(factor, halves[0].dtype) if halves else None
+        return narrowest(factor) if half is None else half
 
     def _at(self, axes: Sequence[Var]) -> dict[Var, Expr]:
         """The stage's variables at a point of the operand."""

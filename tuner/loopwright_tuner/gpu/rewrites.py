@@ -1,5 +1,6 @@
 """The rules that add stages for a GPU, before any loop is arranged."""
 
+from collections.abc import Container
 from math import ceil, inf, prod
 from typing import Final
 
@@ -73,11 +74,11 @@ def copy_to_shared(draft: Draft, graph: Graph, buffer: Buffer, readers: list[Pro
     return copy
 
 
-def stage_contractions(draft: Draft) -> dict[str, list[str]]:
+def stage_contractions(draft: Draft, apart: Container[str] = ()) -> dict[str, list[str]]:
     """The reductions to tile, with shared copies of their operands. What is inlined later lands in the copies."""
     graph, staged = Graph(draft.stages, draft.pipeline), dict[str, list[str]]()
     for name, profile in graph.profiles.items():
-        if not is_contraction(profile):
+        if name in apart or not is_contraction(profile):
             continue
         reuse = reuse_of(profile)
         if min(reuse.values()) >= WARP or draft.choose(name, "tiled", [True, False], 0.5):
@@ -86,11 +87,12 @@ def stage_contractions(draft: Draft) -> dict[str, list[str]]:
     return staged
 
 
-def factor_across_blocks(draft: Draft, target: GpuTarget) -> None:
+def factor_across_blocks(draft: Draft, target: GpuTarget, apart: Container[str] = ()) -> None:
     """A reduction with too few points to go around the multiprocessors is cut into partial results."""
     graph = Graph(draft.stages, draft.pipeline)
     for name, profile in graph.profiles.items():
-        if not profile.lengths or profile.is_ordered or any(length.from_data for length in profile.lengths.values()):
+        lengths = profile.lengths.values()
+        if name in apart or not lengths or profile.is_ordered or any(length.from_data for length in lengths):
             continue
         points, terms = count_of(profile, profile.stage.axes), count_of(profile, profile.lengths)
         if is_contraction(profile):

@@ -1,7 +1,8 @@
 """Derives a GPU schedule from an operator's structure, asking a chooser wherever the hardware model may be wrong.
 
-Stages are taken from the results backward. Each that no launch has taken in yet starts one: a tiled launch if its
-threads gain from sharing what they read, and otherwise a sweep through its rows.
+Attention and products of 16-bit matrices go to the tensor cores. The other stages are taken from the results backward.
+Each that no launch has taken in yet starts one: a tiled launch if its threads gain from sharing what they read, and
+otherwise a sweep through its rows.
 """
 
 from typing import Final
@@ -9,7 +10,11 @@ from typing import Final
 from loopwright_compiler.ir.expr import Buffer
 from loopwright_runtime.cuda.target import GpuTarget
 from loopwright_tuner.draft import Draft
+from loopwright_tuner.gpu.chains import chain_ending_in
+from loopwright_tuner.gpu.cores import Cores, absorb_epilogue, find_products
+from loopwright_tuner.gpu.fused import Fused, find_chains
 from loopwright_tuner.gpu.groups import Group, Member
+from loopwright_tuner.gpu.products import product_of
 from loopwright_tuner.gpu.reads import contiguous_loop, count_of, length_of, reads_by_buffer, stride
 from loopwright_tuner.gpu.rewrites import can_be_staged, copy_to_shared, factor_across_blocks, stage_contractions
 from loopwright_tuner.gpu.sweeps import Sweep, choose_group
@@ -24,20 +29,32 @@ _MOST_STAGED: Final = 4
 
 
 def write_gpu_schedule(draft: Draft, target: GpuTarget) -> None:
-    factor_across_blocks(draft, target)
-    contractions = stage_contractions(draft)
-    copies = [copy for staged in contractions.values() for copy in staged]
-    inline_cheap_stages(draft, _INSTRUCTIONS_TO_STORE, to_guard=1, kept=copies)
-    _Sketch(draft, contractions, target).write()
+    chains = {chain.mixing.profile.stage.name: chain for chain in find_chains(draft, target)}
+    chained = {name for host, chain in chains.items() for name in (host, *chain.members)}
+    products = find_products(draft, target, chained)
+    factor_across_blocks(draft, target, {*chained, *products})
+    contractions = stage_contractions(draft, {*chained, *products})
+    kept = chained.union(*contractions.values())
+    inline_cheap_stages(draft, _INSTRUCTIONS_TO_STORE, to_guard=1, kept=kept)
+    products, written = [absorb_epilogue(draft, name, kept) for name in products], set[str]()
+    # Inlining may have changed how their factors are read, so each is looked at again.
+    for name in chains:
+        if chain := chain_ending_in(draft.schedule, name):
+            written.update(Fused(draft, chain, target).write())
+    for name in products:
+        graph = Graph(draft.stages, draft.pipeline)
+        if product := product_of(graph, graph.profiles[name]):
+            written.update(Cores(draft, graph, product, target).write())
+    _Sketch(draft, contractions, written, target).write()
 
 
 class _Sketch:
-    """`contractions` are the reductions to tile, with their operands' shared copies."""
+    """`contractions` are the reductions to tile, with their operands' shared copies. The `written` have their loops."""
 
-    def __init__(self, draft: Draft, contractions: dict[str, list[str]], target: GpuTarget) -> None:
+    def __init__(self, draft: Draft, contractions: dict[str, list[str]], written: set[str], target: GpuTarget) -> None:
         self._draft, self._contractions, self._target = draft, contractions, target
         self._graph = Graph(draft.stages, draft.pipeline)
-        self._written: set[str] = set()
+        self._written, self._apart = written, {*contractions, *written}
 
     def write(self) -> None:
         for name in self._graph.profiles:
@@ -47,7 +64,7 @@ class _Sketch:
             if leader := self._leader(root):
                 self._write_tiled(root, leader, self._contractions[leader.name])
                 continue
-            group = choose_group(self._draft, self._graph, root, self._contractions, self._target)
+            group = choose_group(self._draft, self._graph, root, self._apart, self._target)
             if len(group.members) == 1 and not group.root.columns and (staged := self._stage_reads(root)):
                 root = self._graph.profiles[name]
                 self._write_tiled(root, Member(root, group.root.rows), staged)
@@ -92,6 +109,7 @@ class _Sketch:
         maker = self._graph.makers.get(buffer)
         return (
             maker is not None
+            and maker.stage.name not in self._written
             and not (maker.lengths or maker.stage.results)
             and self._graph.readers(maker) == [root]
             and reads_by_buffer(root)[buffer][0].variables.issuperset(root.stage.axes)
