@@ -6,8 +6,9 @@ Its located indices start with the lanes that hold the element. Those are proved
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from loopwright_compiler.ir.expr import ZERO, Buffer, Expr, Load, Var
+from loopwright_compiler.ir.expr import ZERO, Buffer, Const, Expr, Load, Var
 from loopwright_compiler.ir.facts import Facts
+from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.matrix import ROW, TERM, Product
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import Let, Stmt, Store, expressions
@@ -46,6 +47,15 @@ class Fragment:
                 lanes |= {} if digit.lane is None else {inner: digit.lane}
                 whole = outer
         return Fragment(plan, Layout((*lanes, *kept), tuple(relations)), tuple(lanes.values()))
+
+
+def from_origin(limits: Box) -> Box:
+    """A fragment starts where its readers' tiles do, even if its first rows or columns are never needed."""
+    return tuple([Interval(ZERO, span.last) if _is_positive(span.first) else span for span in limits])
+
+
+def _is_positive(expr: Expr) -> bool:
+    return isinstance(expr, Const) and expr.value > 0
 
 
 def _axis_of(loop: Var, plan: Plan) -> Var:

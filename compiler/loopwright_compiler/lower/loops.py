@@ -120,7 +120,10 @@ class StageLoops:
         self.lowered = substituter(roots | {root: self._values[root] for root in (*self._reductions, *self.fused)})
         """Turns an expression of the stage's own variables into one of these loops."""
         self.loops = [self._loop(leaf, level, facts) for level, leaf in enumerate(leaves)]
-        self.guards = [
+        # Only a fragment's region may start before its domain.
+        floors = zip(stage.axes, self.point, stage.domain, strict=True) if plan.roles else ()
+        self.guards = [Guard(at >= span.first, False, axis) for axis, at, span in floors if span.first is not ZERO]
+        self.guards += [
             Guard(part, not self._unfolding.made_from[variable].isdisjoint(self._reductions), variable)
             for variable in self._unfolding.guarded
             if variable not in self._digits

@@ -24,7 +24,7 @@ from loopwright_compiler.ir.stmt import (
 from loopwright_compiler.lower.boxes import tile_of
 from loopwright_compiler.lower.carrying import Carrying
 from loopwright_compiler.lower.compute import Computation
-from loopwright_compiler.lower.fragments import Fragment, own_elements
+from loopwright_compiler.lower.fragments import Fragment, from_origin, own_elements
 from loopwright_compiler.lower.interleave import interleave
 from loopwright_compiler.lower.limits import require_block_within_limits, require_memory_within_limits
 from loopwright_compiler.lower.loops import StageLoops
@@ -44,7 +44,7 @@ from loopwright_compiler.lower.storage import View, locate_accesses
 from loopwright_compiler.lower.teams import MEMBER
 from loopwright_compiler.lower.threads import Threads
 from loopwright_compiler.lower.window import slide
-from loopwright_compiler.pipeline.reads import cover, regions_read
+from loopwright_compiler.pipeline.reads import cover
 from loopwright_compiler.pipeline.stage import FIRST_LOOP_ID, Numbering, Tensor
 from loopwright_compiler.schedule.state import Mark, Plan, Schedule, Site, refusal
 
@@ -154,10 +154,8 @@ class Realizer:
         """
         regions: dict[str, Box] = {}
         host = replace(loops.plan, stage=replace(loops.plan.stage, axes=(*loops.plan.stage.axes, *loops.fused)))
-        ranges, fixed = (
-            loops.ranges(level, place.facts),
-            [loop.site for loop in loops.loops[: level + 1] if loop.site is not None],
-        )
+        ranges = loops.ranges(level, place.facts)
+        fixed = [loop.site for loop in loops.loops[: level + 1] if loop.site is not None]
 
         def region(plan: Plan) -> Box:
             if plan.name not in regions:
@@ -169,9 +167,9 @@ class Realizer:
                 reads = [
                     read
                     for reader in readers
-                    for read in regions_read(reader.stage, buffers, covered(reader), place.facts)
+                    for read in self._carrying.reads(reader.stage, buffers, covered(reader), place.facts)
                 ]
-                box = cover(reads, limits, place.facts)
+                box = cover(reads, from_origin(limits) if self._threads.is_fragment(plan) else limits, place.facts)
                 box = place.for_all_threads(box, limits) if self._threads.is_shared(plan) else box
                 if is_operand(plan):
                     box = whole_tiles(plan, box, readers[0], fixed if readers[0] is host else (), place)
@@ -192,7 +190,7 @@ class Realizer:
         for plan in plans:
             self._storage_depths[plan.name] = len(place.loops)
             buffers, layout = self._storage_of(plan), plan.layout
-            if plan.roles and self._threads.scopes[plan.name] == "local" and (team := self._threads.team(plan)):
+            if self._threads.is_fragment(plan) and (team := self._threads.team(plan)):
                 self._fragments.update(dict.fromkeys(buffers, fragment := Fragment.of(plan, team)))
                 layout = fragment.layout
             if buffers:

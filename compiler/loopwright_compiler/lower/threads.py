@@ -53,6 +53,9 @@ class Threads:
         """The size of a team, if the stage's launch has them."""
         return self.teams.get(self._sites.root_of(plan).name)
 
+    def is_fragment(self, plan: Plan) -> bool:
+        return self.scopes[plan.name] == "local" and bool(plan.roles)
+
     def is_shared(self, plan: Plan) -> bool:
         return self.scopes[plan.name] == "shared" and self.is_in_launch(plan)
 

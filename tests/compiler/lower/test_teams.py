@@ -12,6 +12,7 @@ from loopwright_compiler.simulator import lower_for_simulator
 from loopwright_runtime.errors import ScheduleError
 from loopwright_runtime.host import resolve_target
 from tests.compiler.support import assert_same, example, parsed, problem_of, simulated, whole_numbers
+from tests.fuzz.contractions import attention_schedule, attention_source
 
 MMA = "mma_m16n8k16"
 
@@ -136,8 +137,9 @@ O_0.tensorize(i, "{mix}")
 ATTENTION = example("attention_f16.op")
 
 
-@pytest.mark.parametrize("source", [ATTENTION, ATTENTION.replace("k in range(L)", "k in range(i + 1)")])
-def test_scores_pass_through_a_softmax_into_the_next_product_in_registers(source):
+@pytest.mark.parametrize("keys", ["range(L)", "range(i + 1)"])
+def test_scores_pass_through_a_softmax_into_the_next_product_in_registers(keys):
+    source = ATTENTION.replace("k in range(L)", f"k in {keys}")
     sizes, random = {"B": 2, "L": 43, "D": 20}, np.random.default_rng(0)
     arguments = {name: random.normal(size=(2, 43, 20)).astype(np.float16) for name in "QKV"}
     arguments["V"][0, 37, 2] = np.inf
@@ -145,6 +147,13 @@ def test_scores_pass_through_a_softmax_into_the_next_product_in_registers(source
     body = list(statements(lower_for_simulator(problem_of(source, sizes), attention()).run.body))
     assert {part.scope for part in body if isinstance(part, Allocate)} == {"local", "register"}
     assert {part.total.buffer.name for part in body if isinstance(part, Product)} == {"S_0.acc", "O_0.acc"}
+
+
+def test_a_tile_in_registers_starts_at_the_origin_though_its_first_row_and_column_are_never_needed():
+    source, sizes = attention_source(keys="range(L) if k < i and k % 5"), {"T": 1, "M": 40, "L": 40, "D": 16}
+    arrays = np.random.default_rng(0).normal(size=(3, 1, 40, 16)).astype(np.float16)
+    got = simulated(source, attention_schedule(16, 16, 32), sizes)(*arrays)
+    assert find_mismatch(parsed(source), sizes, dict(zip("QKV", arrays, strict=True)), got) is None
 
 
 @pytest.mark.parametrize("steps", ["Y.distribute(ii)", "Y.distribute(ii, k)"])
