@@ -52,17 +52,18 @@ class BoxCopy(Operands):
 
 @dataclass(frozen=True, slots=True)
 class InitializeBarriers(Intrinsic):
-    """Each phase of these will need so many `arrivals`. A `Barrier` must come before their first use."""
+    """Each phase of a barrier will need its number of `arrivals`. A `Barrier` must come before their first use."""
 
     barriers: tuple[Load, ...]
-    arrivals: int
+    arrivals: tuple[int, ...]
 
     @property
     def written(self) -> tuple[Buffer, ...]:
-        return (self.barriers[0].buffer,)
+        return tuple(dict.fromkeys([barrier.buffer for barrier in self.barriers]))
 
     def describe(self, text: Callable[[Expr], str]) -> str:
-        return f"initialize {', '.join(map(text, self.barriers))} for {self.arrivals}"
+        counts = {barrier.buffer.name: count for barrier, count in zip(self.barriers, self.arrivals, strict=True)}
+        return f"initialize {', '.join([f'{name} for {count}' for name, count in counts.items()])}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +83,7 @@ class BulkLoad(Intrinsic):
 
     def describe(self, text: Callable[[Expr], str]) -> str:
         boxes = [f"{text(c.target)} = {'x'.join(map(str, c.map.sides))} at {text(c.source)}" for c in self.copies]
-        return f"bulk {'; '.join(boxes)} ({self.size} bytes for {text(self.barrier)})"
+        return "; ".join([f"bulk load of {self.size} bytes for {text(self.barrier)}", *boxes])
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from typing import Final
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bulk import BulkLoad, Release
-from loopwright_compiler.ir.expr import ZERO, Const, Expr, Load
+from loopwright_compiler.ir.expr import TRUE, ZERO, Const, Expr, Load
 from loopwright_compiler.ir.stmt import (
     NOTHING,
     THREAD_INDICES,
@@ -65,9 +65,7 @@ class Producer:
             cause = "the loops around it depend on what the block's threads compute"
             raise self._refusal(cause, "compute their bounds at the root")
         both = block([Produce("producer", work, "apart"), self._rest(body)])
-        return (
-            Allocate(self._message, (), "shared", Allocate(self._outcome, (), "local", both)) if self.signals else both
-        )
+        return pruned(Allocate(self._message, (), "shared", pruned(Allocate(self._outcome, (), "local", both))))
 
     def _refusal(self, cause: str, advice: str) -> Exception:
         assert self._plan.pipeline is not None
@@ -98,7 +96,9 @@ class Producer:
         if isinstance(inner, If) and self._is_told(statement):
             listen = Store((Write(self._outcome, (), Load(self._message, ())),))
             thank = BulkLoad(self._heard.at(ZERO), 0, ())
-            return block([self._told.wait(ZERO), listen, thank, replace(inner, condition=Load(self._outcome, ()))])
+            sure, outcome = self._sure(statement.condition), Load(self._outcome, ())
+            hear = when(~sure, block([self._told.wait(ZERO), listen, thank]))
+            return block([hear, replace(inner, condition=build.select(sure, TRUE, outcome))])
         return inner.body if isinstance(inner, Let) and inner.variable not in free_variables(inner.body) else inner
 
     def _rest(self, statement: Stmt) -> Stmt:
@@ -108,7 +108,12 @@ class Producer:
         if not isinstance(statement, If) or not self._is_told(statement):
             return inner
         is_first = build.all_of([index <= 0 for index in THREAD_INDICES])
-        tell = Produce(
-            self._message.name, when(is_first, Store((Write(self._message, (), statement.condition),))), "ahead"
-        )
-        return block([self._heard.wait(ZERO), tell, Release(self._told.at(ZERO), (self._message,)), inner])
+        write = Store((Write(self._message, (), statement.condition),))
+        tell = Produce(self._message.name, when(is_first, write), "ahead")
+        steps = [self._heard.wait(ZERO), tell, Release(self._told.at(ZERO), (self._message,))]
+        return block([when(~self._sure(statement.condition), block(steps)), inner])
+
+    def _sure(self, condition: Expr) -> Expr:
+        """Where the producer can see for itself that the condition holds, and need not wait to be told."""
+        cases = condition.children if build.is_op(condition, "or") else ()
+        return build.any_of([case for case in cases if case.buffers.isdisjoint(self._on_chip)])

@@ -47,9 +47,10 @@ class Signal:
 
 def with_signals(body: Stmt, arrivals: Mapping[Signal, int]) -> Stmt:
     """Allocates them and sets them up. A new barrier counts as past a phase of parity 1."""
-    setup = [InitializeBarriers(tuple([s.at(Const(n)) for n in range(s.slots)]), arrivals[s]) for s in arrivals]
+    counts = {signal.at(Const(slot)): count for signal, count in arrivals.items() for slot in range(signal.slots)}
+    setup = InitializeBarriers(tuple(counts), tuple(counts.values()))
     parities = Store(tuple([Write(s.parities, (), Const(-s.starts_set, I32)) for s in arrivals]))
-    body = block([Produce("barriers", block(setup), "ahead"), parities, Barrier(), body])
+    body = block([Produce("barriers", setup, "ahead"), parities, Barrier(), body])
     for signal in reversed(list(arrivals)):
         body = Allocate(signal.barriers, (Const(signal.slots),), "shared", Allocate(signal.parities, (), "local", body))
     return body

@@ -59,10 +59,10 @@ def initialize(statement: InitializeBarriers, evaluator: Evaluator) -> Execute:
 
     def run(frame: Frame) -> None:
         blocks = _Blocks(frame, "the initialization of barriers")
-        for barrier, indices in barriers:
+        for (barrier, indices), arrivals in zip(barriers, statement.arrivals, strict=True):
             frame.memories[barrier.buffer].store(blocks.leaders, indices(blocks.leaders), 0)
             for place in blocks.places(barrier, indices):
-                frame[BATCH].transfers.initialize(place, statement.arrivals)
+                frame[BATCH].transfers.initialize(place, arrivals)
 
     return run
 

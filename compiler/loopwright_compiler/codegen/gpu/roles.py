@@ -42,7 +42,7 @@ from loopwright_compiler.pipeline.stage import Numbering
 from loopwright_runtime.cuda.target import MOST_REGISTERS_PER_THREAD, REGISTERS_PER_MULTIPROCESSOR, WARP
 
 _FIRST_ID: Final = 1 << 41
-_LOADS_IN_FLIGHT: Final = 8
+_LOADS_IN_FLIGHT: Final = 4
 _GROUP: Final = 4 * WARP
 _PRODUCER_REGISTERS: Final = 24
 _SPARE_REGISTERS: Final = 64
@@ -148,9 +148,12 @@ class _Roles:
         return If(THREAD_INDICES[axis] >= self._threads[axis], producer, consumers)
 
     def _initialize(self, statement: InitializeBarriers) -> Stmt:
-        crew = None if self._has_maps else self._crews.get(statement.barriers[0].buffer)
-        arrivals = crew.size if crew else Const(statement.arrivals)
-        each = [Plain("mbarrier.init.shared::cta.b64 [$0], $1;", barrier, arrivals) for barrier in statement.barriers]
+        each: list[Stmt] = []
+        for barrier, arrivals in zip(statement.barriers, statement.arrivals, strict=True):
+            crew = None if self._has_maps else self._crews.get(barrier.buffer)
+            each.append(
+                Plain("mbarrier.init.shared::cta.b64 [$0], $1;", barrier, crew.size if crew else Const(arrivals))
+            )
         return block([*each, Plain("fence.mbarrier_init.release.cluster;"), FenceShared()])
 
     def _stores(self, copy: BoxCopy, crew: _Crew) -> Stmt:
