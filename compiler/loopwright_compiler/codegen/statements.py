@@ -17,8 +17,8 @@ from loopwright_compiler.codegen.values import Values
 from loopwright_compiler.ir import build, stmt
 from loopwright_compiler.ir.expr import FAULT_FLAG, ONE, ZERO, Buffer, Const, Expr, Fold, Load, Var
 from loopwright_compiler.ir.facts import Facts
-from loopwright_compiler.ir.intrinsic import Intrinsic
 from loopwright_compiler.ir.folds import as_statement
+from loopwright_compiler.ir.intrinsic import Intrinsic
 from loopwright_compiler.ir.stmt import Allocate, Block, For, If, Lanes, Let, Produce, Stmt, Store
 from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.lower.program import CompilerBug

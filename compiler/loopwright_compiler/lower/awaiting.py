@@ -21,13 +21,16 @@ from loopwright_compiler.ir.matrix import (
     WaitForProducts,
 )
 from loopwright_compiler.ir.stmt import (
+    NOTHING,
     Allocate,
+    AllReduce,
     Barrier,
     Block,
     Copy,
     For,
     If,
     Launch,
+    Produce,
     Stmt,
     Store,
     Wait,
@@ -103,18 +106,20 @@ class _Waiting:
         if not running.registers.isdisjoint(buffers_read(statement).union(written)):
             return True
         # Other threads take a barrier, or any signal, to mean that this one is done with shared memory.
-        is_signal = isinstance(statement, Barrier | Intrinsic) and not isinstance(statement, Product | LoadMatrices)
+        is_signal = isinstance(statement, Barrier | AllReduce | Intrinsic) and not isinstance(statement, LoadMatrices)
         return not self._is_overlapped and (is_signal or not self._shared.isdisjoint(written))
 
     def _visit(self, statement: Stmt, running: _Running) -> tuple[Stmt, _Running]:
-        if isinstance(statement, Block | Product):
+        if isinstance(statement, Block) or _is_asynchronous(statement):
             return self._sequence(statement.statements if isinstance(statement, Block) else (statement,), running)
         if isinstance(statement, WaitForProducts):
             pending = statement.pending if running.is_new else 0
+            if not running.registers:
+                return NOTHING, running
             return running.wait(pending), _Running(running.registers) if pending else _IDLE
         has_products = any(_is_asynchronous(s) or isinstance(s, WaitForProducts) for s in statements(statement))
-        # The assembler follows running products through straight code and around a loop, and no further.
-        must_wait = isinstance(statement, For | If) if has_products else self._disturbs(statement, running)
+        # The assembler follows running products through a stage's straight code and around a loop, and no further.
+        must_wait = isinstance(statement, For | If | Produce) if has_products else self._disturbs(statement, running)
         if running.registers and must_wait:
             rest, after = self._visit(statement, _IDLE)
             return block([running.wait(), rest]), after
@@ -139,15 +144,12 @@ class _Waiting:
                 running = _Running(running.registers | registers, is_new=True)
                 continue
             for part in run:
-                if not isinstance(part, Product):
-                    part, running = self._visit(part, running)
-                elif self._disturbs(part, running):
-                    part, running = block([running.wait(), part]), _IDLE
+                part, running = self._visit(part, running)
                 done.append(part)
         return block(done), running
 
     def _loop(self, loop: For) -> tuple[Stmt, _Running]:
-        outer, self._is_overlapped = self._is_overlapped, _waits_itself(loop.body)
+        outer, self._is_overlapped = self._is_overlapped, _is_overlapping_step(loop.body)
         body, running = self._visit(loop.body, _IDLE)
         waits = [part for part in statements(body) if isinstance(part, WaitForProducts) and not part.pending]
         if running.registers and (waits or self._disturbs(loop.body, running)):
@@ -156,10 +158,10 @@ class _Waiting:
         return replace(loop, body=body), _Running(running.registers)
 
 
-def _waits_itself(body: Stmt) -> bool:
+def _is_overlapping_step(body: Stmt) -> bool:
     if isinstance(body, For | If):
         return False
-    return isinstance(body, WaitForProducts) or any(map(_waits_itself, children(body)))
+    return body.pending > 0 if isinstance(body, WaitForProducts) else any(map(_is_overlapping_step, children(body)))
 
 
 class _Fencing:

@@ -13,9 +13,9 @@ from typing import Final, TypeAlias
 from loopwright_compiler.ir.expr import ZERO, Buffer, Const, Expr, Load, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.matrix import COLUMN, ROW, TERM, Descriptor, Feeds, Instruction, LoadMatrices, Product
+from loopwright_compiler.ir.numeric import evaluate_index
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import (
-    THREAD_INDICES,
     Allocate,
     Block,
     Stmt,
@@ -24,20 +24,21 @@ from loopwright_compiler.ir.stmt import (
     block,
     statements,
 )
-from loopwright_compiler.ir.walk import substitute
+from loopwright_compiler.ir.walk import rewriter, substitute
 from loopwright_compiler.lower.matrix_layouts import CHUNK, SharedMatrix, blended
+from loopwright_compiler.lower.teams import MEMBER
 from loopwright_compiler.lower.tidy import facts_inside, map_inside
 from loopwright_compiler.pipeline.stage import Numbering
 from loopwright_compiler.schedule.state import refusal
 from loopwright_runtime.cuda.target import WARP
 
-Shapes: TypeAlias = Mapping[Buffer, tuple[Expr, ...]]
+Allocations: TypeAlias = Mapping[Buffer, Allocate]
 Fragment: TypeAlias = tuple[Load, ...]
 
 _FIRST_ID: Final = 1 << 39
 
-_LANE: Final = THREAD_INDICES[0] % WARP
-_WARP_ROW: Final = THREAD_INDICES[0] // WARP * 16
+_LANE: Final = MEMBER % WARP
+_WARP_ROW: Final = MEMBER // WARP * 16
 
 
 def _own_elements(columns: int) -> list[tuple[Expr, Expr]]:
@@ -69,7 +70,7 @@ def feed_products(root: Stmt, facts: Facts) -> Stmt:
     parts = list(statements(root))
     if not any(isinstance(part, Product) for part in parts):
         return root
-    shapes = {part.buffer: part.shape for part in parts if isinstance(part, Allocate) and part.scope == "shared"}
+    storage = {part.buffer: part for part in parts if isinstance(part, Allocate)}
     numbering = Numbering(_FIRST_ID)
 
     def visit(statement: Stmt, facts: Facts) -> Stmt:
@@ -81,7 +82,7 @@ def feed_products(root: Stmt, facts: Facts) -> Stmt:
             if kind is None:
                 done += [visit(part, facts) for part in run]
             else:
-                done.append(_Run([part for part in run if isinstance(part, Product)], facts, shapes, numbering).fed())
+                done.append(_Run([part for part in run if isinstance(part, Product)], facts, storage, numbering).fed())
         return block(done)
 
     return visit(root, facts)
@@ -94,9 +95,9 @@ def _kind(statement: Stmt) -> tuple[Instruction, Buffer] | None:
 class _Run:
     """Consecutive products of one instruction, whose totals are in one buffer."""
 
-    def __init__(self, products: Sequence[Product], facts: Facts, shapes: Shapes, numbering: Numbering) -> None:
+    def __init__(self, products: Sequence[Product], facts: Facts, storage: Allocations, numbering: Numbering) -> None:
         first = products[0]
-        self._instruction, self._shapes = first.instruction, shapes
+        self._instruction, self._storage = first.instruction, storage
         self._products = products if self._instruction.is_asynchronous else list(_by_fewest_registers(products))
         self._facts, self._inner_facts = facts, facts_inside(first, facts)
         self._buffer = numbering.buffer(f"{first.total.buffer.name}.fragments", first.left.dtype)
@@ -147,18 +148,34 @@ class _Run:
 
     def _evaluate(self, side: Var, operand: Expr) -> None:
         """Each row or column has a store of its own, since the others must keep their values if it has none."""
-        lines = defaultdict[Expr, list[Write]](list)
+        lines, pinned = defaultdict[Expr, list[Write]](list), rewriter(self._pinned, lambda node: node.buffers)
         for target, point in zip(self._reserve(side, operand), _OWN_POINTS[side], strict=True):
-            lines[point[side]].append(Write(self._buffer, target.children, self._at(operand, point)))
+            lines[point[side]].append(Write(self._buffer, target.children, pinned(self._at(operand, point))))
         self._steps += [Store(tuple(writes), is_speculative=True) for writes in lines.values()]
 
+    def _pinned(self, node: Expr) -> Expr:
+        """Under a guard, `row // 8 % 2` may have become `row // 8 - 6`. Only a constant index can name a register."""
+        if (
+            not isinstance(node, Load)
+            or (storage := self._storage.get(node.buffer)) is None
+            or storage.scope != "local"
+        ):
+            return node
+        indices = list(node.children)
+        for axis, (index, extent) in enumerate(zip(indices, storage.shape, strict=True)):
+            if index.variables == {MEMBER} and not index.from_data and isinstance(extent, Const):
+                values = set(evaluate_index(index, {MEMBER: range(self._instruction.threads)}).tolist())
+                if len(possible := values.intersection(range(extent.value))) <= 1:
+                    indices[axis] = Const(min(possible, default=0))
+        return Load(node.buffer, tuple(indices))
+
     def _in_shared_memory(self, side: Var, operand: Expr) -> SharedMatrix | None:
-        if not isinstance(operand, Load) or operand.buffer not in self._shapes:
+        if not isinstance(operand, Load) or (storage := self._storage.get(operand.buffer)) is None:
             return None
-        if any(index.buffers for index in operand.children):
+        if storage.scope != "shared" or any(index.buffers for index in operand.children):
             return None
         length = self._instruction.rows if side is ROW else self._instruction.columns
-        return SharedMatrix.of(operand, self._shapes[operand.buffer], side, length, self._inner_facts)
+        return SharedMatrix.of(operand, storage.shape, side, length, self._inner_facts)
 
     def _row(self, matrix: SharedMatrix) -> tuple[Load, bool] | None:
         """What each lane gives to `ldmatrix`, and whether that must transpose."""

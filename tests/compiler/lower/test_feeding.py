@@ -4,7 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from loopwright_compiler.ir import build
+from loopwright_compiler.ir.expr import ZERO, Buffer, Const, Load, Var
+from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.matrix import (
+    ROW,
+    TERM,
     CommitProducts,
     Descriptor,
     FenceRegisters,
@@ -14,7 +19,9 @@ from loopwright_compiler.ir.matrix import (
     WaitForProducts,
 )
 from loopwright_compiler.ir.stmt import NOTHING, For, statements
+from loopwright_compiler.lower.matrix_layouts import SharedMatrix
 from loopwright_compiler.simulator import SimulationError, lower_for_simulator
+from loopwright_runtime.dtypes import F16
 from loopwright_runtime.errors import ScheduleError
 from tests.compiler.products import CASES, MMA, ORDERS, PIPELINED, RAGGED, Matmul
 from tests.compiler.simulator.support import run_doctored
@@ -86,6 +93,20 @@ def test_steps_of_terms_need_not_be_unrolled():
     (inner,) = [loop for loop in parts(matmul, For, schedule) if loop.variable.label == "km"]
     assert not any(isinstance(part, WaitForProducts) for part in statements(inner))
     assert_right(matmul, schedule)
+
+
+def test_a_tile_that_starts_at_a_bound_has_a_descriptor_if_the_bound_is_aligned():
+    tile, step, facts = Var(1, "tile"), Var(2, "step"), Facts()
+    for variable, stop in ((tile, 100), (step, 100), (ROW, 64), (TERM, 16)):
+        facts = facts.inside(variable, ZERO, Const(stop))
+
+    def descriptor(start):
+        load = Load(Buffer(3, "AS", F16), (start + ROW, (TERM // 8 ^ (start + ROW) % 8) * 8 + TERM % 8))
+        return SharedMatrix.of(load, (Const(8192), Const(64)), ROW, 64, facts).descriptor()
+
+    assert descriptor(build.maximum(64 * tile, 32 * step)).swizzle_bytes == 128
+    assert descriptor(build.maximum(64 * tile, 4 * step)) is None
+    assert descriptor(Const(4)) is None
 
 
 @pytest.mark.parametrize(

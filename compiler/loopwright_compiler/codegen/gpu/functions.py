@@ -1,7 +1,7 @@
 """Shorter forms of some math functions in `f32`, built on a GPU's approximate instructions.
 
-They keep the accuracy and the special values of those in `codegen.math`, but not their bits. The instructions are within
-2 ulp, and take subnormal numbers for 0.
+They keep the accuracy and the special values of those in `codegen.math`, but not their bits. The instructions are
+within 2 ulp, and take subnormal numbers for 0.
 
     saturate(x)          x clamped to [0, 1], or 0 for NaN
     rough_exp2(x), rough_reciprocal(x), rough_rsqrt(x)

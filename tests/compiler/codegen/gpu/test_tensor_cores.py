@@ -53,6 +53,16 @@ def test_any_sizes_with_a_thread_s_own_loads(gpu, way):
         assert_same(kernel(*arguments), expected)
 
 
+def test_products_run_on_across_any_number_of_steps(gpu, tmp_path):
+    matmul = Matmul("wgmma_m64n16k16", (64, 16, 16), teams=1, storage=PIPELINED)
+    kernel = built(matmul, sizes={"M": 64, "N": 16})
+    assert "wgmma.wait_group.sync.aligned 1;" in kernel.artifact.ptx
+    for terms in (0, 16, 72, 37):
+        arguments, expected = matmul.case(M=64, N=16, K=terms)
+        assert_same(kernel(*arguments), expected)
+    assert "C75" not in report_of_ptxas(kernel.artifact, tmp_path)
+
+
 def counted(text):
     return Counter(re.findall(r"^\t(?:@!?%p\d+ )?([a-z][\w.:]*)", text, re.MULTILINE))
 
