@@ -167,7 +167,8 @@ class _Printer:
                 yield f"{indent}allocate {buffer.name}: {buffer.dtype.name}[{self._list(shape) or '()'}] in {scope}"
                 yield from self.lines(body, depth)
             case Produce(stage, body, timing):
-                yield f"{indent}produce {stage}{'' if timing == 'now' else ' apart' if timing == 'apart' else ' ahead'}:"
+                manner = {"now": "", "apart": " apart"}.get(timing, " ahead")
+                yield f"{indent}produce {stage}{manner}:"
                 yield from self.lines(body, depth + 1)
             case Launch(grid, threads, body):
                 yield f"{indent}launch ({self._list(grid)}) blocks of ({self._list(threads)}) threads:"

@@ -4,8 +4,9 @@ An instruction cannot be cut short, so its guards move into its operands: a row,
 reads nothing and gives 0. Guards that pick terms row by row are left to `ragged`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Final
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bounds import Iterations
@@ -24,6 +25,8 @@ from loopwright_compiler.lower.reduce import Element, Reducing
 from loopwright_compiler.schedule.state import Role, refusal
 from loopwright_compiler.schedule.teams import half_factors
 
+_VARIABLES: Final[dict[Role, Var]] = {"rows": ROW, "columns": COLUMN, "terms": TERM}
+
 
 @dataclass(frozen=True, slots=True)
 class _Guards:
@@ -41,13 +44,9 @@ class Multiplying(Reducing):
         self._instruction, self._plan = instruction, self._loops.plan
         self._at = self._plan.marks[self._plan.roles["rows"]].at
         self._tile = [loop for loop in self._loops.loops if loop.mark and loop.mark.role]
-        self._positions = {role: self._loops.value(loop) for role, loop in self._plan.roles.items()}
         # A position is linear in its digits, so the lowest can stand for them all.
-        values: dict[Var, Expr] = {loop.variable: ZERO for loop in self._tile}
-        for role, variable in (("rows", ROW), ("columns", COLUMN), ("terms", TERM)):
-            terms, _ = build.linear_parts(self._positions[role])
-            values |= {atom: variable for atom, factor in terms if factor == 1 and isinstance(atom, Var)}
-        self._in_tile = substituter(values)
+        self._in_tile = self._by_digits(lambda position, worth, _: position if worth == 1 else ZERO)
+        self._in_registers = self._by_digits(lambda position, worth, radix: position // worth % radix)
         extents = {ROW: instruction.rows, COLUMN: instruction.columns, TERM: TERMS}
         self._spans = {variable: Interval.of_extent(Const(extent)) for variable, extent in extents.items()}
         self._factors = self._sides([self._in_tile(self._loops.lowered(f)) for f in half_factors(reduction) or ()])
@@ -55,6 +54,15 @@ class Multiplying(Reducing):
     @property
     def spare_loops(self) -> list[Var]:
         return []
+
+    def _by_digits(self, value: Callable[[Var, int, Expr], Expr]) -> Callable[[Expr], Expr]:
+        """Replaces each loop of the tile, given which of ROW, COLUMN and TERM it counts in, its worth and its radix."""
+        values: dict[Var, Expr] = {}
+        for loop in self._tile:
+            assert loop.mark and loop.mark.role
+            worth = build.coefficient_of(self._loops.value(self._plan.roles[loop.mark.role]), loop.variable)
+            values[loop.variable] = value(_VARIABLES[loop.mark.role], worth, loop.stop)
+        return substituter(values)
 
     def _sides(self, factors: Sequence[Expr]) -> Sequence[Expr]:
         for pair in (factors, factors[::-1]):
@@ -73,22 +81,16 @@ class Multiplying(Reducing):
         guards = self._sorted(moved)
         staying = replace(frontier, guards=tuple([guard for guard in frontier.guards if guard not in moved]))
         around = [self._whole(loop, frontier.place) for loop in loops if loop not in self._tile]
+        total = Load(accumulators[0][0], tuple(map(self._in_registers, accumulators[0][1])))
 
         def instruction(at: Frontier) -> Product:
             left = self._guarded(self._factors[0], [*guards.rows, *guards.terms], at.place)
             right = self._guarded(self._factors[1], [*guards.columns, *guards.terms], at.place)
-            return Product(self._instruction, self._total(Load(*accumulators[0])), left, right)
+            return Product(self._instruction, total, left, right)
 
         if not guards.ragged:
             return self._wrap(2, staying, instruction, around)
-        # The block is the innermost loops that are plain: unrolled whole, with no guard and no stage inside.
-        guarded = frozenset[Var]().union(*[guard.condition.variables for guard in staying.guards])
-        is_plain = [
-            loop.kind == "unrolled" and isinstance(loop.stop, Const) and loop.variable not in guarded for loop in around
-        ]
-        depth = max(
-            [self._computation.hosting - self._levels[1], 0, *[n for n, plain in enumerate(is_plain, 1) if not plain]]
-        )
+        depth, numbering = self._start_of_block(around, staying), self._computation.numbering
 
         def ragged(at: Frontier) -> Stmt:
             place = at.place
@@ -96,12 +98,20 @@ class Multiplying(Reducing):
                 place = place.inside(loop.variable, ZERO, loop.stop, sequential=False)
             whole, rows = instruction(replace(at, place=place)), [guard.condition for guard in guards.rows]
             is_padded = self._is_padded(self._factors[1], place)
-            numbering = self._computation.numbering
-            return RaggedBlock(
-                whole, around[depth:], guards.ragged, rows, is_padded, self._reducer, numbering
-            ).statement(at.place.facts)
+            block = RaggedBlock(whole, around[depth:], guards.ragged, rows, is_padded, self._reducer, numbering)
+            return block.statement(at.place.facts)
 
         return self._wrap(2, staying, ragged, around[:depth])
+
+    def _start_of_block(self, loops: Sequence[Loop], frontier: Frontier) -> int:
+        """From here inward the loops are unrolled whole, with no guard and no stage inside."""
+        guarded = frozenset[Var]().union(*[guard.condition.variables for guard in frontier.guards])
+        uneven = [
+            level
+            for level, loop in enumerate(loops, 1)
+            if loop.kind != "unrolled" or not isinstance(loop.stop, Const) or loop.variable in guarded
+        ]
+        return max(0, self._computation.hosting - self._levels[1], *uneven)
 
     def _is_padded(self, operand: Expr, place: Place) -> bool:
         """A cached operand has room for whole tiles, and zeros past its end."""
@@ -152,12 +162,3 @@ class Multiplying(Reducing):
         """The operands have the guards, so an edge runs as many instructions as any other tile."""
         is_guarded = loop.kind == "unrolled" and self._side(loop.site) is not None
         return replace(loop, stop=Const(self._length(loop, place))) if is_guarded else loop
-
-    def _total(self, accumulator: Load) -> Load:
-        values: dict[Var, Expr] = {}
-        for role, variable in (("rows", ROW), ("columns", COLUMN)):
-            stops = {loop.variable: loop.stop for loop in self._tile}
-            for atom, factor in build.linear_parts(self._positions[role])[0]:
-                assert isinstance(atom, Var)
-                values[atom] = variable // factor % stops[atom]
-        return Load(accumulator.buffer, tuple(map(substituter(values), accumulator.children)))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FALSE, ONE, Buffer, Const, Expr, Var
-from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import (
     BLOCK_INDICES,
@@ -24,12 +23,11 @@ from loopwright_compiler.ir.stmt import (
 from loopwright_compiler.lower.boxes import tile_of
 from loopwright_compiler.lower.carrying import Carrying
 from loopwright_compiler.lower.compute import Computation
-from loopwright_compiler.lower.fragments import Fragment, from_origin, own_elements
+from loopwright_compiler.lower.fragments import Fragment, own_elements
 from loopwright_compiler.lower.interleave import interleave
 from loopwright_compiler.lower.limits import require_block_within_limits, require_memory_within_limits
 from loopwright_compiler.lower.loops import StageLoops
 from loopwright_compiler.lower.nest import Nest
-from loopwright_compiler.lower.operands import is_operand, whole_tiles
 from loopwright_compiler.lower.overrun import overrun_fragments, overrun_tiles
 from loopwright_compiler.lower.pipelining import Pipelining
 from loopwright_compiler.lower.place import Place
@@ -37,14 +35,15 @@ from loopwright_compiler.lower.prefetch import prefetches
 from loopwright_compiler.lower.products import Multiplying
 from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.lower.reduce import Reducing
+from loopwright_compiler.lower.regions import Regions
 from loopwright_compiler.lower.rescaling import rescaling
 from loopwright_compiler.lower.rings import Rings
 from loopwright_compiler.lower.sites import ROOT, Sites
 from loopwright_compiler.lower.storage import View, locate_accesses
 from loopwright_compiler.lower.teams import MEMBER
 from loopwright_compiler.lower.threads import Threads
+from loopwright_compiler.lower.tidy import facts_inside
 from loopwright_compiler.lower.window import slide
-from loopwright_compiler.pipeline.reads import cover
 from loopwright_compiler.pipeline.stage import FIRST_LOOP_ID, Numbering, Tensor
 from loopwright_compiler.schedule.state import Mark, Plan, Schedule, Site, refusal
 
@@ -59,6 +58,7 @@ class Realizer:
         sites = self._sites = Sites(carrying.schedule)
         carrying.check(sites)
         self._threads = Threads(sites, machine)
+        self._regions = Regions(sites, self._threads, carrying)
         self._results = frozenset([tensor.buffer for tensor in schedule.pipeline.results])
         self._kept = self._results.union(*[plan.stage.reads for plan in sites.plans.values()])
         self._views: dict[Buffer, View] = {}
@@ -87,9 +87,9 @@ class Realizer:
         if not isinstance(statement, Launch):
             return map_children(statement, self._finished) if self._threads.launches else statement
         shared = {name for name, plan in self._sites.plans.items() if self._threads.is_shared(plan)}
-        launch = replace(statement, body=interleave(statement.body, self._virtual, shared))
-        launch = own_elements(launch, self._fragments, self._pipeline.facts)
-        launch = overrun_fragments(launch, self._fragments.keys(), self._pipeline.facts)
+        facts = facts_inside(statement, self._pipeline.facts)
+        body = own_elements(interleave(statement.body, self._virtual, shared), self._fragments, facts)
+        launch = replace(statement, body=overrun_fragments(body, self._fragments.keys(), facts))
         require_memory_within_limits(launch, self._sites.plans.values(), self._machine)
         stored = {b: self._views[b].shape for plan in self._sites.stored[ROOT] for b in self._storage_of(plan)}
         rings = Rings(self._sites.plans.values(), self._pipeline, stored, self._numbering)
@@ -139,49 +139,13 @@ class Realizer:
         site = Site(loops.plan.name, loop)
         computed, stored = self._sites.computed.get(site, []), self._sites.stored.get(site, [])
         if computed or stored:
-            regions = self._regions([*computed, *stored], loops, level, place)
+            regions = self._regions.in_step([*computed, *stored], loops, level, place)
             place = replace(place, regions={**place.regions, **regions})
             self._store(stored, place)
         if ahead := [plan for plan in computed if plan.copies > 1]:
             self._pipelined[loops.loops[level].variable] = ahead
         body = block([*[self._produce(plan, place) for plan in computed], rest(place)])
         return self._allocate(self._sites.allocated.get(site, []), body)
-
-    def _regions(self, wanted: list[Plan], loops: StageLoops, level: int, place: Place) -> dict[str, Box]:
-        """What these stages, and those between them and the host, must cover for one step of the host's loop.
-
-        Each is cut to its region further out. That keeps it inside storage and proofs even where bounds are loose.
-        """
-        regions: dict[str, Box] = {}
-        host = replace(loops.plan, stage=replace(loops.plan.stage, axes=(*loops.plan.stage.axes, *loops.fused)))
-        ranges = loops.ranges(level, place.facts)
-        fixed = [loop.site for loop in loops.loops[: level + 1] if loop.site is not None]
-
-        def region(plan: Plan) -> Box:
-            if plan.name not in regions:
-                buffers, limits = frozenset(plan.stage.buffers), place.regions[plan.name]
-                readers = [
-                    host if reader.name == host.name else self._carrying.in_block(reader, place)
-                    for reader in self._sites.readers[plan.name]
-                ]
-                reads = [
-                    read
-                    for reader in readers
-                    for read in self._carrying.reads(reader.stage, buffers, covered(reader), place.facts)
-                ]
-                box = cover(reads, from_origin(limits) if self._threads.is_fragment(plan) else limits, place.facts)
-                box = place.for_all_threads(box, limits) if self._threads.is_shared(plan) else box
-                if is_operand(plan):
-                    box = whole_tiles(plan, box, readers[0], fixed if readers[0] is host else (), place)
-                regions[plan.name] = box
-            return regions[plan.name]
-
-        def covered(reader: Plan) -> Mapping[Var, Interval]:
-            return ranges if reader is host else dict(zip(reader.stage.axes, region(reader), strict=True))
-
-        for plan in wanted:
-            region(plan)
-        return regions
 
     def _storage_of(self, plan: Plan) -> list[Buffer]:
         return [buffer for buffer in plan.stage.buffers if buffer in self._kept and buffer not in self._results]

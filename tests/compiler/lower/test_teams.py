@@ -11,7 +11,7 @@ from loopwright_compiler.reference import find_mismatch
 from loopwright_compiler.simulator import lower_for_simulator
 from loopwright_runtime.errors import ScheduleError
 from loopwright_runtime.host import resolve_target
-from tests.compiler.support import assert_same, example, parsed, problem_of, simulated, whole_numbers
+from tests.compiler.support import assert_same, example, native, parsed, problem_of, simulated, whole_numbers
 from tests.fuzz.contractions import attention_schedule, attention_source
 
 MMA = "mma_m16n8k16"
@@ -99,7 +99,7 @@ def test_a_term_that_is_left_out_may_be_infinite(term, loop, cached):
     a[3, 9] = a[40, 45] = b[30, 3] = np.inf
     b[20, 5] = np.nan
     got = simulated(source, schedule)(a, b)
-    assert_same(got, simulated(source)(a, b))
+    assert_same(got, native(source)(a, b))
     assert np.isfinite(got).mean() > 0.5
 
 
