@@ -87,8 +87,8 @@ class Bare:
 
     def run(self, body, rows, target="sm_75"):
         """One thread for each row. The result starts as zeros of the same shape and type."""
-        if target == "sm_80" and self.new("DeviceGetAttribute", _MAJOR_CAPABILITY, 0).value < 8:
-            pytest.skip("needs sm_80")
+        if self.new("DeviceGetAttribute", _MAJOR_CAPABILITY, 0).value < int(target[3]):
+            pytest.skip(f"needs {target}")
         kernel = self.kernel(kernel_text(body, rows[0].nbytes, target))
         result = self.upload(np.zeros_like(rows))
         self.launch(kernel, self.upload(rows), result, block=(len(rows), 1, 1), shared=rows.nbytes)

@@ -24,7 +24,7 @@ def evaluate(cuda, instruction, result_type, *operands):
     size = np.dtype(result_type).itemsize
     lines.append(f"{instruction} {REGISTERS[size]}0, {', '.join(names)};")
     lines.append(f"st.global.b{8 * size} [%out], {REGISTERS[size]}0;")
-    target = "sm_80" if "bf16" in instruction else "sm_75"
+    target = "sm_90" if "relu" in instruction else "sm_80" if "bf16" in instruction else "sm_75"
     return cuda.run("\n".join(lines), rows, target)[:, 0].astype(f"u{size}").view(result_type)
 
 
@@ -92,6 +92,7 @@ def test_narrowing_rounds_to_nearest(cuda, to, source):
         ("div.s32", [np.int32([-7]), np.int32([2])], np.int32([-3])),
         ("rem.s16", [np.int16([-7]), np.int16([2])], np.int16([-1])),
         ("max.u32", [np.uint32([2**31]), np.uint32([1])], np.uint32([2**31])),
+        ("min.relu.s32", [np.int32([-3, 4]), np.int32([2, 7])], np.int32([0, 4])),
         ("shr.s32", [np.int32([-8, -8]), np.uint32([1, 99])], np.int32([-4, -1])),
         ("shl.b64", [np.int64([1, 1]), np.uint32([40, 64])], np.int64([2**40, 0])),
         ("bfe.s32", [np.int32([0xF00]), np.uint32([8]), np.uint32([4])], np.int32([-1])),

@@ -62,5 +62,5 @@ def described_bytes(descriptor: Descriptor, start: Array, line: Array, term: Arr
         offset = 2 * line % width + leading * (2 * line // width) + width * (term % 8) + stride * (term // 8)
     else:
         offset = 2 * (line % 8) + stride * (line // 8) + 16 * (term % 8) + leading * (term // 8)
-    address = start + offset
+    address: Array = start + offset
     return address ^ (address >> 7 & width // 16 - 1) << 4 if width else address

@@ -214,8 +214,10 @@ def product(statement: Product, evaluator: Evaluator) -> Execute:
         sums = left.gathered(rows.values.astype(np.float64)) @ right.gathered(columns.values.astype(np.float64))
         is_missing = ~memory.holds(positions)
         if rows.is_missing.any() or columns.is_missing.any():
-            lost_rows = left.gathered(rows.is_missing).any(axis=2, keepdims=True)
-            is_missing |= total.dealt(lost_rows | right.gathered(columns.is_missing).any(axis=1, keepdims=True))
+            lost_rows, lost_columns = left.gathered(rows.is_missing), right.gathered(columns.is_missing)
+            is_missing |= total.dealt(
+                np.logical_or(lost_rows.any(2, keepdims=True), lost_columns.any(1, keepdims=True))
+            )
         memory.put(positions, memory.data[positions] + total.dealt(sums), is_missing)
 
     return run

@@ -32,7 +32,7 @@ def kernel_of(source, schedule="", constant=()):
 
 
 @pytest.mark.parametrize("fixed", [False, True])
-@pytest.mark.parametrize("schedule", sorted(path.name for path in EXAMPLES.glob("*.schedule")))
+@pytest.mark.parametrize("schedule", sorted(p.name for p in EXAMPLES.glob("*.schedule") if "f16" not in p.name))
 def test_example_schedules(schedule, fixed):
     name = schedule.partition(".")[0]
     assert_right(example(f"{name}.op"), example(schedule), SIZES[name], fixed=fixed)

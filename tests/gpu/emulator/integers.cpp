@@ -38,10 +38,15 @@ static Execute multiplication(Statement &s, unsigned slots, Execute action) {
 }
 
 template <bool GREATEST>
-static void extreme(Thread &t) {
-    Type type = t.now->type;
-    by_lane(t,
-            [&](uint64_t a, uint64_t b, uint64_t) { return (number(type, a) > number(type, b)) == GREATEST ? a : b; });
+static Execute extreme(Statement &s) {
+    s.mode = s.take("relu");
+    return packed(s, [](Thread &t) {
+        Type type = t.now->type;
+        by_lane(t, [&](uint64_t a, uint64_t b, uint64_t) {
+            uint64_t chosen = (number(type, a) > number(type, b)) == GREATEST ? a : b;
+            return t.now->mode && number(type, chosen) < 0 ? 0 : chosen;
+        });
+    });
 }
 
 static Execute compare_integers(Statement &s) {
@@ -117,8 +122,8 @@ static Opcodes integer_opcodes(Opcodes::ANY, {
     {"add", [](Statement &s) {
         return packed(s, [](Thread &t) { by_lane(t, [](uint64_t a, uint64_t b, uint64_t) { return a + b; }); });
     }},
-    {"min", [](Statement &s) { return packed(s, extreme<false>); }},
-    {"max", [](Statement &s) { return packed(s, extreme<true>); }},
+    {"min", extreme<false>},
+    {"max", extreme<true>},
     {"mul", [](Statement &s) { return multiplication(s, 3, [](Thread &t) { t[0] = product(t); }); }},
     {"mad", [](Statement &s) { return multiplication(s, 4, [](Thread &t) { t[0] = product(t) + t[3]; }); }},
     {"bfe", [](Statement &s) { return scalar(s, 4, extract_field); }},
