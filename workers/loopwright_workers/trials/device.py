@@ -138,8 +138,11 @@ class Call(ABC):
 
     def _aim(self) -> None:
         out = tuple(map(self._as_argument, self._outputs))
-        given = {name: value for name, value in self._arguments.items() if name not in self._constants}
-        self._call = partial(self._bound, **given, out=out if self._artifact.manifest.returns_tuple else out[0])
+        # Users leave out the sizes that a kernel knows or can see. Naming one would time the call's slow path.
+        manifest = self._artifact.manifest
+        known = {*self._constants, *manifest.fixed_sizes, *(size.name for size in manifest.free_sizes if size.sources)}
+        given = {name: value for name, value in self._arguments.items() if name not in known}
+        self._call = partial(self._bound, **given, out=out if manifest.returns_tuple else out[0])
 
     def trespass(self) -> str | None:
         """Where it has written that it may not, if anywhere."""
