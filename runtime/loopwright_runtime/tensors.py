@@ -45,7 +45,7 @@ class Tensors:
         self.require_ordinary(name, tensor)
         with _reading(name, tensor):
             if tensor.numel() and not address_of(tensor):
-                raise BufferError("it has no memory of its own")
+                raise BufferError("it has no memory of its own, or less than its shape needs")
 
     def address_on_host(self, tensor: Any, dtype: DType) -> int:
         """Quickly, if a kernel on the CPU can use the tensor as it is. Otherwise 0."""
@@ -109,10 +109,20 @@ def uncompiled(function: Callable[..., Any], /, *positional: Any, **named: Any) 
 
 
 def address_of(tensor: Any) -> int:
-    """0 for a tensor with no memory. A view of a fake or a freed one gives its offset as its `data_ptr`."""
+    """0 for a tensor with no memory, or too little: its storage may have been shrunk beneath it."""
     address: int = tensor.data_ptr()
     offset = tensor.storage_offset()
-    return 0 if offset and address == offset * tensor.element_size() else address
+    skipped = offset and offset * tensor.element_size()
+    if address == skipped:  # A view of a fake or a freed one gives its offset as its `data_ptr`.
+        return 0
+    extent = tensor.nbytes if tensor.is_contiguous() else _extent(tensor)
+    return 0 if extent and skipped + extent > tensor.untyped_storage().nbytes() else address
+
+
+def _extent(tensor: Any) -> int:
+    """The bytes from a strided tensor's first element to the end of its last."""
+    last: int = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * int(tensor.element_size())
 
 
 def long_name(dtype: DType) -> str:

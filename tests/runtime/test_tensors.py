@@ -120,9 +120,9 @@ def test_a_gradient_is_never_silently_lost(kernel):
         loss.backward()
 
 
-def freed(tensor):
+def freed(tensor, bytes_left=0):
     """As sharded training leaves its parameters."""
-    tensor.untyped_storage().resize_(0)
+    tensor.untyped_storage().resize_(bytes_left)
     return tensor
 
 
@@ -158,6 +158,11 @@ def fake(tensor):
         (lambda k: k(freed(X.clone()), W), TypeError, "no memory of its own"),
         (lambda k: k(freed(torch.ones(5, 3).T), W), TypeError, "no memory of its own"),
         (lambda k: k(freed(torch._neg_view(X.clone())), W), TypeError, "no memory of its own"),
+        (lambda k: k(freed(X.clone(), 56), W), TypeError, "less than its shape needs"),
+        (lambda k: k(freed(torch.ones(4, 5)[1:], 60), W), TypeError, "less than its shape needs"),
+        (lambda k: k(freed(torch.ones(3, 10)[:, ::2], 112), W), TypeError, "less than its shape needs"),
+        (lambda k: k(X, W, out=freed(X.clone(), 56)), TypeError, "less than its shape needs"),
+        (lambda k: k.bind(W=freed(W.clone(), 4)), TypeError, "less than its shape needs"),
         (lambda k: torch.vmap(lambda x: k(x, W))(X[None]), TypeError, "cannot read X"),
         (lambda k: k(X[0], W), ValueError, r"X has shape \(5,\)"),
         (lambda k: k(X, W, out=X), ValueError, "overlaps X"),

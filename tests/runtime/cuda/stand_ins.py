@@ -121,6 +121,11 @@ class Tensor(Array):
     def data_ptr(self):
         return self.address
 
+    nbytes = property(lambda self: self.model.nbytes)
+
+    def untyped_storage(self):
+        return SimpleNamespace(nbytes=lambda: self.block.model.nbytes)
+
     def storage_offset(self):
         return (self.model.ctypes.data - self.block.model.ctypes.data) // self.model.itemsize
 
