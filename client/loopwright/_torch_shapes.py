@@ -8,6 +8,8 @@ from typing import Any, Final
 
 import torch
 
+from loopwright_compiler.language import syntax
+from loopwright_runtime.errors import OperatorError
 from loopwright_runtime.header import declaration
 from loopwright_runtime.kernel import Kernel, caller_of
 
@@ -38,13 +40,18 @@ def result_shapes(
             source = size.sources[0]
             sizes[size.name] = shapes[source.input][source.axis] - source.offset
     try:
-        return [
-            [_value(ast.parse(str(dimension), mode="eval").body, sizes) for dimension in result.shape]
-            for result in manifest.results
-        ]
-    except (NotImplementedError, SyntaxError):
+        return [[_value(_parsed(str(dimension)), sizes) for dimension in result.shape] for result in manifest.results]
+    except (NotImplementedError, OperatorError):
         # The kernel's own code knows every expression, but needs numbers. `int` ties the graph to these.
         return caller.result_shapes({name: int(value) for name, value in sizes.items()})
+
+
+def _parsed(dimension: str) -> ast.expr:
+    """By the language's parser, since two threads must not meet in Python's."""
+    match syntax.parse_text(dimension, OperatorError).body:
+        case [ast.Expr(node)]:
+            return node
+    raise NotImplementedError
 
 
 def _value(node: ast.expr, sizes: Mapping[str, Any]) -> Any:
