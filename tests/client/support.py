@@ -6,10 +6,14 @@ import sys
 import textwrap
 import time
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import httpx
 import numpy as np
+from typer.main import get_command
+
+from loopwright._cli import app
 
 ROOT = Path(__file__).parents[2]
 MATMUL_FILE = ROOT / "examples" / "matmul.op"
@@ -37,6 +41,16 @@ def run_script(text, **options):
 
 def code_blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@cache
+def commands():
+    """Each by its whole name, such as `token create`."""
+    return {
+        f"{name} {inner}".strip(): command
+        for name, outer in get_command(app).commands.items()
+        for inner, command in getattr(outer, "commands", {"": outer}).items()
+    }
 
 
 def eventually(condition, seconds=60):

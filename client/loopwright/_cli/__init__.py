@@ -11,6 +11,7 @@ from typer import Option
 
 from loopwright import __version__
 from loopwright._cli.commands import GROUPS
+from loopwright._cli.commands.flags import GROUP_SETTINGS
 
 app = typer.Typer(
     help="Turn a tensor operator into a fast, verified kernel.",
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings=GROUP_SETTINGS,
 )
 
 for group in GROUPS:

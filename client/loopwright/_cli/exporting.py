@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Final
 
+from loopwright._cli import files
 from loopwright._cli.failures import UsageError, printable
 from loopwright_runtime import c_helpers, elf, header
-from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.errors import Error
 from loopwright_runtime.files import write_atomically
 from loopwright_runtime.manifest import Manifest
@@ -21,10 +21,7 @@ _NAME: Final = re.compile(r"[A-Za-z][0-9A-Z_a-z]{0,99}")
 
 
 def export(file: Path, name: str | None, folder: Path, *, is_shared: bool, as_json: bool) -> None:
-    try:
-        artifact = Artifact.load(file)
-    except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    artifact = files.read_artifact(file)
     name = artifact.manifest.name if name is None else name
     if not _NAME.fullmatch(name):
         raise UsageError(
@@ -64,9 +61,9 @@ def _shared_library(manifest: Manifest, code: bytes, file_name: str) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "kernel.o").write_bytes(code)
         Path(scratch, "helpers.c").write_text(f"#include <stdint.h>\n{c_helpers.definitions(manifest, linkage='')}")
-        files = [str(Path(scratch, each)) for each in (file_name, "kernel.o", "helpers.c")]
+        paths = [str(Path(scratch, each)) for each in (file_name, "kernel.o", "helpers.c")]
         try:
-            command = [*driver, "-shared", "-fPIC", f"-Wl,-soname,{file_name}", "-o", *files]
+            command = [*driver, "-shared", "-fPIC", f"-Wl,-soname,{file_name}", "-o", *paths]
             linked = subprocess.run(command, capture_output=True, text=True, errors="replace")
         except OSError as error:
             raise Error(
@@ -77,4 +74,4 @@ def _shared_library(manifest: Manifest, code: bytes, file_name: str) -> bytes:
                 f"{driver[0]} could not link the library; set CC to a compiler for {manifest.launcher or manifest.isa}."
                 f" It said:\n{linked.stderr.strip()}"
             )
-        return Path(files[0]).read_bytes()
+        return Path(paths[0]).read_bytes()

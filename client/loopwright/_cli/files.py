@@ -7,7 +7,8 @@ from typing import Final
 
 from loopwright._cli.failures import UsageError
 from loopwright_runtime import library
-from loopwright_runtime.errors import OperatorError, SourceError
+from loopwright_runtime.artifact import Artifact
+from loopwright_runtime.errors import ArtifactError, OperatorError, SourceError
 
 # Far more than a text may be, so that the language's own limit is what a user hears of.
 _MOST_CHARACTERS_READ: Final = 1 << 20
@@ -24,6 +25,15 @@ def read_text(path: Path, fault: type[SourceError]) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise fault("the file is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_artifact(path: Path) -> Artifact:
+    try:
+        return Artifact.load(path)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except ArtifactError as error:
+        raise ArtifactError(f"{path}: {error}") from None
 
 
 def stem(operator: Path) -> str:

@@ -53,7 +53,8 @@ def text(problem: Problem, target: AnyTarget, result: TuningResult, out: Path) -
         elif cut_off:
             lines.append(f"  {label:<12}{'> ' + duration(seconds):>11}  (cut off)")
         else:
-            lines.append(f"  {label:<12}{duration(seconds):>11}  {_rate(result, seconds)}")
+            speed = rate(result.operations, result.bytes_moved, seconds)
+            lines.append(f"  {label:<12}{duration(seconds):>11}  {speed}")
     gains = [
         f"{'over ' if cut_off else ''}{gain(result.seconds, name, seconds)}"
         for name, seconds, cut_off in baselines
@@ -90,8 +91,8 @@ def document(problem: Problem, target: AnyTarget, result: TuningResult, out: Pat
         "default_seconds": result.default_seconds,
         "plain_seconds": result.plain_seconds,
         "plain_cut_off": result.plain_cut_off,
-        "gflop_per_second": _billions_per_second(result.operations, result.seconds),
-        "gb_per_second": _billions_per_second(result.bytes_moved, result.seconds),
+        "gflop_per_second": billions_per_second(result.operations, result.seconds),
+        "gb_per_second": billions_per_second(result.bytes_moved, result.seconds),
         "trials": result.trials,
         "outcomes": dict(result.outcomes),
         "earlier_trials": result.earlier_trials,
@@ -127,11 +128,11 @@ def _beats(seconds: float, baseline_seconds: float) -> bool:
     return seconds <= (1 - REQUIRED_GAIN) * baseline_seconds
 
 
-def _rate(result: TuningResult, seconds: float) -> str:
-    if result.operations > _OPERATIONS_PER_BYTE * result.bytes_moved:
-        return f"{_billions_per_second(result.operations, seconds):7.1f} GFLOP/s"
-    return f"{_billions_per_second(result.bytes_moved, seconds):7.1f} GB/s"
+def rate(operations: int, bytes_moved: int, seconds: float) -> str:
+    if operations > _OPERATIONS_PER_BYTE * bytes_moved:
+        return f"{billions_per_second(operations, seconds):7.1f} GFLOP/s"
+    return f"{billions_per_second(bytes_moved, seconds):7.1f} GB/s"
 
 
-def _billions_per_second(amount: int, seconds: float) -> float:
+def billions_per_second(amount: int, seconds: float) -> float:
     return amount / seconds / 1e9 if seconds else 0.0

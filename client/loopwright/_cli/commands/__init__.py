@@ -2,6 +2,8 @@
 
 from typing import Final
 
-from loopwright._cli.commands import access, daemons, database, exporting, library, local, serving
+from loopwright._cli.commands import access, batch, daemons, database, examining, exporting, library, local, serving
 
-GROUPS: Final = tuple(module.app for module in (local, library, exporting, serving, daemons, database, access))
+GROUPS: Final = tuple(
+    module.app for module in (local, examining, library, exporting, batch, serving, daemons, database, access)
+)

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from loopwright._cli.commands.flags import Json
+from loopwright._cli.commands.flags import GROUP_SETTINGS, Json
 from loopwright._cli.failures import reporting_failures
 
 app = Typer()
-token = Typer(no_args_is_help=True)
-signing = Typer(no_args_is_help=True)
+token = Typer(no_args_is_help=True, context_settings=GROUP_SETTINGS)
+signing = Typer(no_args_is_help=True, context_settings=GROUP_SETTINGS)
 app.add_typer(token, name="token", help="Manage the tokens that the service lets in.")
 app.add_typer(signing, name="signing", help="Manage the key that workers sign artifacts with.")
 

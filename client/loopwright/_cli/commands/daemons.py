@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Option, Typer
 
+from loopwright._cli import completion
 from loopwright._cli.commands.flags import Device, TargetName, Threads
 from loopwright._cli.failures import reporting_failures
 
@@ -30,7 +31,11 @@ def serve(
     workers: Annotated[int, Option(min=0, max=64, metavar="N", help="Local workers for each target; 0 for none.")] = 1,
     target: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="What they tune for. Repeatable.  [default: cpu, and cuda if this machine can]"),
+        Option(
+            metavar="NAME",
+            help="What they tune for. Repeatable.  [default: cpu, and cuda if this machine can]",
+            autocompletion=completion.targets,
+        ),
     ] = None,
     signing_key: _SigningKey = None,
     log_format: _LogFormat = "text",

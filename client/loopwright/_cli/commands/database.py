@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from loopwright._cli.commands.flags import Json
+from loopwright._cli.commands.flags import GROUP_SETTINGS, Json
 from loopwright._cli.failures import reporting_failures
 
 app = Typer()
-schedules = Typer(no_args_is_help=True)
+schedules = Typer(no_args_is_help=True, context_settings=GROUP_SETTINGS)
 app.add_typer(schedules, name="schedules", help="Carry the best schedules from one installation to another.")
 
 _SchedulesFile = Annotated[Path, Argument(metavar="FILE.json", help="The file of schedules.", readable=False)]

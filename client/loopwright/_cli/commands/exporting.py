@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Option, Typer
 
-from loopwright._cli.commands.flags import Json
+from loopwright._cli.commands.flags import ArtifactFile, Json
 from loopwright._cli.failures import reporting_failures
 
 app = Typer()
@@ -13,7 +13,7 @@ app = Typer()
 
 @app.command()
 def export(
-    file: Annotated[Path, Argument(metavar="FILE.lwk", help="The kernel.", readable=False)],
+    file: ArtifactFile,
     name: Annotated[
         str | None,
         Option("--name", metavar="NAME", help="Of the files, and before each function.  [default: the operator's]"),

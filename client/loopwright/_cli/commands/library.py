@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Typer
 
+from loopwright._cli import completion
 from loopwright._cli.commands.flags import Json
 from loopwright._cli.failures import reporting_failures
 
@@ -12,7 +13,10 @@ app = Typer()
 
 @app.command()
 def library(
-    name: Annotated[str | None, Argument(metavar="[NAME]", help="An operator whose text to print.")] = None,
+    name: Annotated[
+        str | None,
+        Argument(metavar="[NAME]", help="An operator whose text to print.", autocompletion=completion.library_names),
+    ] = None,
     json: Json = False,
 ) -> None:
     """List the ready operators, or print one.

@@ -7,12 +7,15 @@ from typer import Option, Typer
 
 from loopwright._cli.commands.flags import (
     AnyTargetName,
+    Budget,
     Constants,
     Device,
     Json,
     KernelFile,
     Numerics,
     OperatorFile,
+    Ranges,
+    Samples,
     ScheduleFile,
     Sizes,
     TargetName,
@@ -30,18 +33,13 @@ def tune(
     file: OperatorFile,
     size: Sizes = None,
     target: TargetName = "cpu",
-    budget: Annotated[str, Option(metavar="TIME", help="How long to search: 30, 30s, 2m or 1h.")] = "30s",
+    budget: Budget = "30s",
     constant: Constants = None,
     out: KernelFile = None,
     threads: Threads = None,
     device: Device = None,
-    ranges: Annotated[
-        list[str] | None,
-        Option("--range", metavar="INPUT=LO..HI", help="Bounds for an input's test values. Repeatable."),
-    ] = None,
-    inputs: Annotated[
-        Path | None, Option(metavar="FILE.npz", help="Sample inputs to check and time on.", readable=False)
-    ] = None,
+    ranges: Ranges = None,
+    inputs: Samples = None,
     sampler: Annotated[str, Option(metavar="NAME", help="What proposes candidates: guided, tpe or random.")] = "guided",
     seed: Annotated[int | None, Option(metavar="N", help="Fixes the sampler's random draws.")] = None,
     stop_early: Annotated[bool, Option(help="End before the budget once nothing has improved for long.")] = True,
