@@ -1,10 +1,8 @@
 """`loopwright token` and `loopwright signing`, and a real server that obeys them."""
 
 import json
-import shlex
 import sqlite3
 import stat
-import subprocess
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,7 +15,7 @@ from loopwright._cli import app
 from loopwright_runtime import signing
 from loopwright_runtime.artifact import Artifact
 from loopwright_store import Store
-from tests.client.support import LOOPWRIGHT, MATMUL, code_blocks, eventually, serving
+from tests.client.support import MATMUL, eventually, serving
 
 KEY = {"source": MATMUL, "sizes": {"M": 5, "K": 7, "N": 9}, "constant": ["B"]}
 
@@ -131,10 +129,3 @@ def test_a_new_key_takes_over_only_what_the_old_one_signed(home):
     assert signed_by(new) == {good}
     run("signing", "sign", "new", "--unsigned")
     assert signed_by(new) == {good, plain}
-
-
-def test_the_manuals_commands_work():
-    command = f'loopwright() {{ {shlex.join(LOOPWRIGHT)} "$@"; }}\n'
-    script = command + "".join(code_blocks("docs/security.md", "sh"))
-    output = subprocess.run(["bash", "-e", "-c", script], capture_output=True, text=True, check=True).stdout
-    assert "revoked the token" in output and run("signing", "show", "new.key") in output

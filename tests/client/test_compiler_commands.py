@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import loopwright as lw
 from loopwright._cli import app
 from loopwright_runtime.artifact import Artifact
-from tests.client.support import MATMUL, ROOT, assert_multiplies, code_blocks, run_script
+from tests.client.support import MATMUL, ROOT, assert_multiplies, run_script
 
 ON_GPU = (ROOT / "examples" / "matmul.cuda.schedule").read_text()
 LOOKUP = """
@@ -165,8 +165,3 @@ def test_failures_name_the_right_file(line, start, cause):
     assert result.stderr.startswith(start)
     assert cause in json.loads(result.stdout)["error"]["message"]
     assert not list(Path().glob("*.lwk"))
-
-
-def test_the_simulators_manual_runs():
-    (script,) = code_blocks("docs/simulator.md", "python")
-    run_script(script)

@@ -45,7 +45,7 @@ def save_matmul(path, schedule=None, rows=(1, 64), **options):
 def test_the_manuals_commands_and_program_work(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     Path("main.c").write_text(PROGRAM)
-    subprocess.run(["sh", "-ec", code_blocks("docs/artifacts.md", "sh")[0]], check=True)
+    subprocess.run(["sh", "-ec", "".join(code_blocks("docs/artifacts.md", "sh"))], check=True)
     assert output_of("./main") == "4 5 10 11\n"
 
     Path("main.c").write_text(PROGRAM.replace(", NULL)", ", &pool)").replace("int main", f"{OPENMP_POOL}\nint main"))

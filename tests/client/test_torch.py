@@ -1,11 +1,10 @@
-import re
 from functools import cache
 
 import pytest
 
 import loopwright as lw
 from loopwright_runtime.kernel import family_of
-from tests.client.support import ROOT
+from tests.client.support import code_blocks
 from tests.runtime.cuda.support import PAIR, SCALE
 
 torch = pytest.importorskip("torch")
@@ -147,7 +146,7 @@ def test_the_manuals_samples_run(monkeypatch, tmp_path):
     # Each of these saves seconds of compiling that only PyTorch itself cares about.
     monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)
     monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL)
+    samples = code_blocks("docs/pytorch.md", "python")
     scope = {}
     exec("".join(samples), scope)
     x, linear = torch.randn(11, 64), scope["linear"]

@@ -169,7 +169,7 @@ def test_a_forked_child_is_told_why_it_has_no_gpu():
 
 
 def test_the_manuals_example_runs():
-    exec(code_blocks("docs/gpu.md", "python")[0], {})
+    exec("".join(code_blocks("docs/gpu.md", "python")), {})
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
@@ -177,7 +177,8 @@ def test_the_manuals_c_program_runs(is_shared, tmp_path, pytestconfig):
     lw.build(MATMUL, sizes={"M": 2, "K": 3, "N": 2}, target="cuda", constant=["B"]).save(tmp_path / "matmul.lwk")
     subprocess.run([*LOOPWRIGHT, "export", "matmul.lwk", *["--shared"] * is_shared], cwd=tmp_path, check=True)
     code = ["libmatmul.so", "-Wl,-rpath,$ORIGIN"] if is_shared else ["matmul.o"]
-    (tmp_path / "main.c").write_text(code_blocks("docs/gpu.md", "c")[0])
+    (program,) = code_blocks("docs/gpu.md", "c")
+    (tmp_path / "main.c").write_text(program)
     (tmp_path / "cuda.h").write_text(CUDA_HEADER)
     flags = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-I."]
     folder = [] if pytestconfig.getoption("real_gpu") else [f"-L{mock.library_folder()}"]
