@@ -3,6 +3,7 @@
 import os
 import signal
 
+from loopwright_compiler import COMPILER_VERSION
 from loopwright_store import JobRequest
 from loopwright_workers.jobs.fleet import local_workers
 from tests.workers.support import children, eventually, have_ended
@@ -68,3 +69,14 @@ with local_workers(site.store.url, site.target, 1):
         helpers = eventually(lambda: children(worker))
         service.kill()
     eventually(lambda: have_ended({worker, *helpers}))
+
+
+def test_a_worker_whose_compiler_is_revoked_leaves_jobs_to_others(site):
+    site.store.revocations.revoke_version(COMPILER_VERSION, "a test")
+    job = site.submit()
+    with site.python(WORKER) as worker:
+        eventually(lambda: [each.alive for each in site.store.workers.all()] == [False])
+        worker.send_signal(signal.SIGTERM)
+        assert worker.wait(30) == 0
+    job = site.store.jobs.get(job.id)
+    assert (job.state, job.attempt) == ("queued", 0)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Final
 
+from loopwright_compiler import COMPILER_VERSION
 from loopwright_runtime.cuda.target import AnyTarget, GpuTarget
 from loopwright_runtime.errors import Error
 from loopwright_runtime.sizes import Size, SizeRange
@@ -18,6 +19,7 @@ from loopwright_store import (
     JobCancelledError,
     Lease,
     LeaseLostError,
+    RevokedError,
     Store,
     Worker,
 )
@@ -81,6 +83,8 @@ class Stint:
         job = self._lease.job
         self._log.info("tuning %s, with %.3g s left and %d trials saved", job.name, job.remaining_seconds, job.trials)
         try:
+            if self._worker:
+                self._store.revocations.check(COMPILER_VERSION)
             task = _task(job, self._target)
             inputs = self._store.jobs.inputs(job.id)
             hints = Hints(job.ranges, {} if inputs is None else load_samples(inputs))
@@ -90,7 +94,7 @@ class Stint:
                 self._used_budget_seconds = self._attempt.heeded_budget_seconds
         except (_GaveWayError, JobCancelledError):
             pass
-        except (_HandBackError, LeaseLostError) as cause:
+        except (_HandBackError, LeaseLostError, RevokedError) as cause:
             self._hand_back = str(cause)
         except (DatabaseError, OSError):
             raise

@@ -19,6 +19,7 @@ from loopwright_store import (
     DatabaseUnavailableError,
     Lease,
     LeaseLostError,
+    RevokedError,
     Store,
     UnknownSchemaError,
     Worker,
@@ -108,6 +109,8 @@ class _Shift:
         while self._lease is not None or not self._should_stop():
             try:
                 self._round()
+            except RevokedError as error:
+                self._stand_down(error)
             except UnknownSchemaError:
                 raise
             except (DatabaseError, OSError) as error:
@@ -128,12 +131,14 @@ class _Shift:
             stint.run(rig, self._toolchain)
         # The processes are gone by now, so nothing waits with us if the database is away.
         self._lease = self._outages.insist(stint.settle)
+        self._next_heartbeat = 0.0  # It may have handed the job back because its compiler is revoked.
         self._outages.end()
 
     def _look_for_job(self) -> Lease | None:
         now = time.monotonic()
         if now >= self._next_heartbeat:
             self._store.check()
+            self._store.revocations.check(COMPILER_VERSION)
             self._show_life()
         if lease := self._store.queue.claim(self._worker.hardware, worker=self._worker.id):
             return lease
@@ -143,6 +148,14 @@ class _Shift:
         self._surveyor.use_idle_time()
         time.sleep(_POLL_SECONDS)
         return None
+
+    def _stand_down(self, error: RevokedError) -> None:
+        """Leave all jobs to others. A revocation is for ever, so it does not exit only to be started again."""
+        _log.error("takes no more jobs: %s", error, extra={"worker": self._worker.id})
+        self._surveyor.make_way()
+        self._outages.insist(partial(self._store.workers.retire, self._worker.id))
+        while not self._should_stop():
+            time.sleep(_POLL_SECONDS)
 
     def _abandon(self, error: Exception) -> None:
         """An outage is not the job's doing. Anything else may be, so it counts as a crash, of which it may have few."""
