@@ -103,7 +103,7 @@ def test_every_bad_row_of_a_sheet_is_reported_at_its_line():
     rows = {
         "missing.op,1,1,1": "cannot read model/missing.op",
         "lib:matmull,1,1,1": "did you mean lib:matmul",
-        "matmul.op,1,1,": "the size K has no value",
+        "matmul.op,1 2 3,1,": "the size K has no value",
         "lib:softmax,1,1,1": "softmax has no size 'K'",
         "broken.op,,4": "reads outside X",
         "matmul.op,1,1,1,tpu": "the target 'tpu'",

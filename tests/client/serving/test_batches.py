@@ -18,6 +18,7 @@ from loopwright._cli import app
 from loopwright._cli.batch import following
 from loopwright._cli.batch import service as batch_service
 from loopwright._client import connection
+from loopwright._client.supply import Pin
 from loopwright_runtime.host import host_target
 from loopwright_store import Hardware, Store
 from tests.client.serving.support import DENSE, VECTORS, assert_right, key
@@ -215,3 +216,8 @@ def test_a_failed_job_is_reported_at_its_row_and_tried_again():
     result = run(*arguments, code=1)
     assert "\tfailed\t" in result.stdout and "never.op: error: never N=4: " in result.stderr
     assert run(*arguments, "--timeout", "0", "--json", code=124)["queued"] == 1
+
+
+def test_a_lock_cannot_name_a_file_outside_its_folder():
+    pins = [Pin.from_json({"artifact": "0" * 64, "file": name}) for name in ("a-1.lwk", "../a.lwk", "/a.lwk", 1)]
+    assert [pin.file for pin in pins] == ["a-1.lwk", None, None, None]

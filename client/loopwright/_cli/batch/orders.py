@@ -77,7 +77,7 @@ class Order:
     def fault(self, cause: str, line: int | None = None, column: int | None = None) -> Fault:
         """`line` and `column` are in the operator's text."""
         where = f" (at {location(self.file, line, column)})" if line else ""
-        return Fault(self.place, f"{self.title}: {cause}{where}")
+        return Fault(self.place, cause + where, self.title)
 
 
 def search(sampler: Any, seed: int | None, stop_early: bool) -> dict[str, Any]:

@@ -22,7 +22,13 @@ class Place:
 @dataclass(frozen=True, slots=True)
 class Fault:
     place: Place
-    message: str
+    cause: str
+    job: str | None = field(default=None, compare=False)
+    """Which of its row's jobs has it. One stands for all that have the same."""
+
+    @property
+    def message(self) -> str:
+        return f"{self.job}: {self.cause}" if self.job else self.cause
 
 
 class FaultsError(UsageError):
@@ -60,8 +66,8 @@ class Row:
 def require_known_version(version: object, place: Place) -> None:
     if isinstance(version, str) and version.strip().isdecimal():
         version = int(version[:18])
-    if type(version) is not int or version < 1:
-        raise FaultsError([Fault(place, f"the format's version must be a whole number, such as {FORMAT_VERSION}")])
+    if not isinstance(version, int | float) or not version >= 1:
+        raise FaultsError([Fault(place, f"the format's version must be a number, such as {FORMAT_VERSION}")])
     if version > FORMAT_VERSION:
         cause = f"it has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade Loopwright"
         raise FaultsError([Fault(place, cause)])

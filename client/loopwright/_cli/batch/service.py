@@ -43,12 +43,8 @@ class Service:
     def submit(self, orders: Sequence["Order"], *, again: bool) -> tuple[list[Job], int]:
         """The service checks all jobs of a request before it queues any, so they are checked here only if need be."""
         parts = list(_parts(orders))
-        if len(parts) == 1 and not any(order.ranges for order in orders):
-            try:
-                return self._send(orders, again, retry=False)
-            except RequestError as error:
-                if not error.may_pass:
-                    raise
+        if len(parts) == 1 and not any(order.ranges for order in orders) and (answer := self._try(orders, again)):
+            return answer
         from loopwright._cli.batch.checking import faults_in
 
         if faults := list(faults_in(orders)):
@@ -56,7 +52,7 @@ class Service:
         jobs, queued = list[Job](), 0
         for part in parts:
             try:
-                more, added = self._send(part, again, retry=True)
+                more, added = self._try(part, again) or self._send(part, again, retry=True)
             except (ServiceError, FaultsError) as error:
                 if not jobs:
                     raise
@@ -66,7 +62,7 @@ class Service:
         return jobs, queued
 
     def look(self, ids: Sequence[str], *, retry: bool = False) -> list[Job]:
-        found = {}
+        found: dict[str, Job] = {}
         for start in range(0, len(ids), _MOST_IDS):
             query = {"id": list(ids[start : start + _MOST_IDS]), "limit": _MOST_IDS}
             answer = self.connection.send("GET", "/v1/jobs", query=query, seconds=_SECONDS_TO_LOOK, retry=retry)
@@ -91,6 +87,15 @@ class Service:
             raise ArtifactError("its kernel has been revoked; run this again to tune another") from None
         pin = Pin.from_json(answer)
         return self._supply.get(pin, key), pin, answer["seconds"]
+
+    def _try(self, orders: Sequence["Order"], again: bool) -> tuple[list[Job], int] | None:
+        """None if the service is away."""
+        try:
+            return self._send(orders, again, retry=False)
+        except RequestError as error:
+            if not error.may_pass:
+                raise
+            return None
 
     def _send(self, orders: Sequence["Order"], again: bool, *, retry: bool) -> tuple[list[Job], int]:
         """This is safe to repeat, since the service shares equal jobs."""

@@ -18,7 +18,7 @@ _SEPARATORS: Final = re.compile(r"[\s,;|]+")
 _GROUPED: Final = re.compile(r"[1-9][0-9]{0,2}([,.'\u2019\u00a0\u202f][0-9]{3})+([.,]0+)?|[0-9]+,0+")
 _LEADING_ZERO: Final = re.compile(r"[0-9][\s,]0[0-9]")
 _EXPONENT: Final = re.compile(r"[0-9]+([.,][0-9]+)?e[-+]?[0-9]+", re.IGNORECASE)
-_WHOLE: Final = re.compile(r"([0-9]+)\.0{1,2}")
+_SIZE: Final = re.compile(r"([0-9]+)(?:\.0{1,2})?|([0-9]+\.\.[0-9]+)")
 
 
 def sizes(name: str, value: object) -> list[Size]:
@@ -46,7 +46,11 @@ def _items(value: object) -> list[object]:
     if _EXPONENT.fullmatch(text):
         raise ValueError(f"is {reprlib.repr(text)}, which a spreadsheet may have rounded; write all its digits")
     words = _words("..".join(part.strip() for part in text.split("..")))
-    return [whole[1] if (whole := _WHOLE.fullmatch(word)) else word for word in words]
+    if not all(found := [_SIZE.fullmatch(word) for word in words]):
+        raise ValueError(
+            f"must be a whole number, a range such as 1..512, or a list of those, not {reprlib.repr(text)}"
+        )
+    return [size[1] or size[2] for size in found if size]
 
 
 def _words(text: str) -> list[str]:
@@ -88,8 +92,8 @@ def _constant(value: object) -> tuple[str, ...]:
 def _ranges(value: object) -> dict[str, tuple[float, float]]:
     def are_bounds(pair: object) -> bool:
         match pair:
-            case (low, high) if {type(low), type(high)} <= {int, float}:
-                return bool(-math.inf < low <= high < math.inf)
+            case (int() | float() as low, int() | float() as high) if bool not in (type(low), type(high)):
+                return -math.inf < low <= high < math.inf
         return False
 
     if not isinstance(value, dict) or not all(map(are_bounds, value.values())):
