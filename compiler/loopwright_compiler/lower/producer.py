@@ -93,10 +93,10 @@ class Producer:
         if isinstance(statement, Produce):
             return replace(statement, timing="ahead") if self._is_fill(statement) else self._fills(statement.body)
         inner = pruned(map_children(statement, self._fills)) if children(statement) else NOTHING
-        if isinstance(inner, If) and self._is_told(statement):
+        if isinstance(inner, If) and self._is_told(inner):
             listen = Store((Write(self._outcome, (), Load(self._message, ())),))
             thank = BulkLoad(self._heard.at(ZERO), 0, ())
-            sure, outcome = self._sure(statement.condition), Load(self._outcome, ())
+            sure, outcome = self._sure(inner.condition), Load(self._outcome, ())
             hear = when(~sure, block([self._told.wait(ZERO), listen, thank]))
             return block([hear, replace(inner, condition=build.select(sure, TRUE, outcome))])
         return inner.body if isinstance(inner, Let) and inner.variable not in free_variables(inner.body) else inner

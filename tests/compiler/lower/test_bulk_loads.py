@@ -196,3 +196,24 @@ def test_rows_that_are_not_neighbours_in_the_source_are_a_copy_each():
     schedule = in_shared().replace("(j, 16)", "(j, 32)")
     assert len(box_copies(Lowered(source, schedule).loop("ko"))) == 8
     assert_right(source, schedule, {"M": 3, "N": 40, "K": 16}, fixed=True)
+
+
+LENGTHS = """def product(A: i32[M, K], B: i32[K, N], Used: i32[1]) -> i32[M, N]:
+    Length[n] = min(2 * Used[n], K)
+    C[i, j] = sum(A[i, k] * B[k, j] for k in range(Length[0]))
+    return C
+"""
+
+
+def test_a_producer_can_read_the_length_of_its_loop_only_from_global_memory():
+    a, b = whole_numbers((5, 40)), whole_numbers((40, 8), seed=1)
+    kernel = simulated(LENGTHS, both_filled("producer"))
+    assert_same(kernel(a, b, np.array([15], np.int32)), a[:, :30] @ b[:30])
+    with pytest.raises(ScheduleError, match="depend on what the block's threads compute"):
+        simulated(LENGTHS, both_filled("producer") + "Length.compute_at(C, jo)")
+
+
+def test_a_producer_may_serve_a_stage_that_is_itself_filled_ahead():
+    source = through("T", "T[k, j] = sum(B[r, j] * (k + r) for r in range(K))")
+    inner = "ro, ri = T.split(r, 2)\nT.reorder(ro, k, j, ri)\n" + filled("B", "producer", 2, "ro", "T")
+    assert_right(source, f"{in_shared('threads')}\n{inner}", {"M": 3, "N": 20, "K": 19})

@@ -23,6 +23,7 @@ from tests.compiler.support import assert_same, parsed, whole_numbers
 from tests.runtime.cuda.stand_ins import Interfaced
 
 ENCODE = "cuTensorMapEncodeTiled"
+WHOLE = {"M": 16, "N": 16, "K": 200}
 
 
 def check(cuda, kernel, sizes, **options):
@@ -50,6 +51,21 @@ def test_padding_with_zeros_on_every_side(cuda, fill, dtype):
         check(cuda, kernel, {"B": 2, "R": 3, "N": columns})
 
 
+def test_five_dimensions_with_a_fused_batch(cuda):
+    source = """def totals(X: f32[P, Q, R, K, N]) -> f32[P, Q, R, N]:
+        Y[p, q, r, j] = sum(X[p, q, r, k, j] for k in range(K))
+        return Y
+    """
+    loops = """
+jo, ji = Y.split(j, 32)
+ko, ki = Y.split(k, 4)
+block = Y.fuse(p, q, r, jo)
+Y.bind(block, "blockIdx.x")
+Y.bind(ji, "threadIdx.x")
+"""
+    check(cuda, Built(source, loops + filled("X", "producer", host="Y")), {"P": 2, "Q": 3, "R": 2, "K": 14, "N": 36})
+
+
 def test_a_coordinate_past_32_bits_stays_outside(cuda):
     source = SMOOTH.replace("DTYPE", "i32").replace("d - 2", f"d + {1 << 32}")
     check(cuda, Built(source, STRIPS.format("bulk")), {"B": 1, "R": 3, "N": 32})
@@ -62,10 +78,10 @@ def test_a_pipeline_starts_again_and_other_barriers_leave_the_producer_out(cuda)
         check(cuda, kernel, {"M": 17, "N": columns, "K": terms})
 
 
-@pytest.mark.parametrize(("fill", "instruction"), [("producer", "wgmma"), ("bulk", "wgmma"), ("producer", "mma")])
-def test_on_tensor_cores(cuda, fill, instruction):
+@pytest.mark.parametrize(("fill", "columns", "instruction"), [("producer", 128, "wgmma"), ("bulk", 64, "mma")])
+def test_on_tensor_cores(cuda, fill, columns, instruction):
     sizes = {"M": 70, "N": 136, "K": 264}
-    kernel = Built(HALVES, on_tensor_cores(fill, instruction=instruction), sizes)
+    kernel = Built(HALVES, on_tensor_cores(fill, 3, columns, instruction), sizes)
     check(cuda, kernel, sizes)
     check(cuda, kernel, sizes, misaligned=True)
 
@@ -92,8 +108,8 @@ def test_a_graph_keeps_its_maps(gpu):
 
 
 def test_other_kernels_do_not_need_the_drivers_function():
-    assert ENCODE.encode() in artifact_of(PRODUCT, both_filled("bulk")).object_code
-    assert ENCODE.encode() not in artifact_of(PRODUCT, STAGED + "AS.pipeline(2)").object_code
+    assert ENCODE.encode() in artifact_of(PRODUCT, both_filled("bulk"), WHOLE).object_code
+    assert ENCODE.encode() not in artifact_of(PRODUCT, STAGED + "AS.pipeline(2)", WHOLE).object_code
 
 
 def test_a_large_tile_takes_the_producers_registers_and_spills_none(tmp_path):
@@ -111,5 +127,5 @@ def test_a_large_tile_takes_the_producers_registers_and_spills_none(tmp_path):
 
 @pytest.mark.parametrize("target", ["cuda:sm_90", "cuda:sm_100", "cuda:sm_120"])
 def test_it_assembles_from_sm_90_on(tmp_path, target):
-    artifact = artifact_of(PRODUCT, both_filled("producer"), {"M": 16, "N": 16, "K": 200}, target=target)
+    artifact = artifact_of(PRODUCT, both_filled("producer"), WHOLE, target=target)
     assert "0 bytes stack frame" in report_of_ptxas(artifact, tmp_path)
