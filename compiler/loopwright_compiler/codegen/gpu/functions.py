@@ -10,7 +10,7 @@ within 2 ulp, and take subnormal numbers for 0.
 from typing import Final
 
 from loopwright_compiler.codegen.math import exponential
-from loopwright_compiler.codegen.math.floats import FORMATS, LN2, bits_of, fma, power_of_two, split
+from loopwright_compiler.codegen.math.floats import FORMATS, LN2, absolute, bits_of, fma, power_of_two, split, where
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Expr, Var
 from loopwright_runtime.dtypes import F32
@@ -21,6 +21,8 @@ INTRINSICS: Final = {
     "rough_reciprocal": "nvvm.rcp.approx.ftz.f",
     "rough_rsqrt": "nvvm.rsqrt.approx.ftz.f",
 }
+
+_MODEST: Final = 2.0**40
 
 
 def _exp(x: Expr) -> Expr:
@@ -46,6 +48,20 @@ def _over_root(dividend: Expr, square: Expr) -> Expr:
     reciprocal = build.apply("rough_rsqrt", square)
     rough = square * reciprocal
     return _refined(dividend, fma(fma(-rough, rough, square), 0.5 * reciprocal, rough), reciprocal)
+
+
+def quotient(dividend: Expr, divisor: Expr) -> Expr:
+    """Of any two numbers, for a result that goes on to be rounded to 16 bits. A row's divisions share most of it.
+
+    It is all but correctly rounded, and within 3 ulp where the dividend is too small for its remainder to be held.
+    """
+    size, one = absolute(divisor), build.constant(1, F32)
+    scale = where(size < 1 / _MODEST, _MODEST, where(size > _MODEST, 1 / _MODEST, one))
+    dividend, divisor = dividend * scale, divisor * scale
+    reciprocal = build.apply("rough_reciprocal", divisor)
+    refined = _refined(dividend, divisor, reciprocal)
+    # Refining would lose the sign of a zero, and make NaN of an infinity.
+    return where(absolute(refined) > 0, refined, dividend * reciprocal)
 
 
 ARGUMENT: Final = Var(0, "operand", F32)

@@ -19,7 +19,7 @@ from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.walk import nodes, sure_nodes
 from loopwright_compiler.language.tree import INDEX
 from loopwright_compiler.pipeline.stage import Pipeline
-from loopwright_runtime.dtypes import BF16, F32, I32, DType
+from loopwright_runtime.dtypes import BF16, F16, F32, I32, DType
 from loopwright_runtime.target import InstructionSet
 
 AMPERE: Final = "sm_80"
@@ -42,7 +42,7 @@ class ThreadValues(Values):
     ) -> None:
         super().__init__(function, isa, fold)
         self.facts, self.widths, self._alignment = pipeline.facts, widths, alignment
-        self._shorter = {} if pipeline.has_fixed_numerics else functions.DEFINITIONS
+        self._may_approximate = not pipeline.has_fixed_numerics
         self.depths: dict[Var, int] = {}
         """For each variable, the number of loops down to the one that changes it."""
 
@@ -145,6 +145,9 @@ class ThreadValues(Values):
                 return self._on_indices(expr, list(map(self.of, operands)), INDEX)
             case Op("nonneg" | "eq", operands) if self._has_narrow_operands(expr):
                 return self._on_indices(expr, list(map(self.narrow, operands)), I32)
+            case Op("cast", (Op("div", (dividend, divisor)),)) if expr.dtype in (F16, BF16) and divisor.dtype is F32:
+                if self._may_approximate and not isinstance(divisor, Const):
+                    return self.of(build.cast(functions.quotient(dividend, divisor), expr.dtype))
             case Op("shuffle_xor" | "shuffle_from" as name, (value, which, count)):
                 return shuffle(function, name, self.of(value), value.dtype, self.narrow(which), self.narrow(count))
         return super()._emit(expr, lanes)
@@ -153,8 +156,8 @@ class ThreadValues(Values):
         function, first = self.function, values[0]
         if expr.name in functions.INTRINSICS:
             return function.intrinsic(functions.INTRINSICS[expr.name], first, first)
-        if expr.name in self._shorter and expr.dtype is F32:
-            return self._instance(self._shorter[expr.name], {functions.ARGUMENT: first})
+        if self._may_approximate and expr.name in functions.DEFINITIONS and expr.dtype is F32:
+            return self._instance(functions.DEFINITIONS[expr.name], {functions.ARGUMENT: first})
         # Each of these is one instruction from sm_80 on.
         if AMPERE in self.isa.features and expr.children[0].dtype is F32:
             if expr.name in ("min", "max"):
