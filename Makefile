@@ -4,6 +4,7 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install --quiet --disable-pip-version-check
 
 # An editable install compiles no bytecode, and under PYTHONDONTWRITEBYTECODE each trial process would do it afresh.
 BYTE_COMPILE := $(BIN)/python -m compileall -q $(wildcard */loopwright*/)
@@ -41,7 +42,7 @@ bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks.race $(or $(BENCH),--chart docs/performance.svg)
 
 bench-tvm: $(VENV)/installed-bench
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench-tvm]'
+	$(INSTALL) --editable '.[bench-tvm]'
 	$(BIN)/python -m benchmarks.race --tvm $(BENCH)
 
 bench-gpu: $(GPU_SETUP)
@@ -69,21 +70,21 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	$(INSTALL) --editable .
 	$(BYTE_COMPILE)
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	$(BYTE_COMPILE)
 	touch $@ $(VENV)/installed
 
 $(VENV)/installed-bench: $(VENV)/installed
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench]'
+	$(INSTALL) --editable '.[bench]'
 	touch $@
 
 $(VENV)/installed-cuda: $(VENV)/installed-dev
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench,cuda]'
+	$(INSTALL) --editable '.[bench,cuda]'
 	touch $@
 
 UNPACK = $(GPU_PYTHON) -m pip install --quiet --disable-pip-version-check --no-index --no-deps --no-build-isolation \
