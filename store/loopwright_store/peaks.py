@@ -13,10 +13,15 @@ class Peaks:
     _database: Database
 
     def add(self, hardware: Hardware, peak: Peak) -> None:
-        """Each rate keeps its highest reading, since other work on the machine can only lower one."""
+        """Each rate keeps its highest reading, since other work on the machine can only lower one.
+
+        An estimate may err either way, so it stands only until there is a measurement, or a newer estimate.
+        """
         with self._database.write() as session:
             row = session.get(PeakRow, asdict(hardware))
-            known = peak if row is None else _record(row)
+            known = peak if row is None or row.basis == "estimated" else _record(row)
+            if peak.basis == "estimated" and known is not peak:
+                return
             rates = {size: max(rate, known.bandwidths.get(size, 0.0)) for size, rate in peak.bandwidths.items()}
             session.merge(
                 PeakRow(

@@ -10,7 +10,7 @@ from loopwright_store.key import Hardware, Key
 JobState: TypeAlias = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Outcome: TypeAlias = Literal["measured", "wrong", "crashed", "timed_out", "refused"]
 Ending: TypeAlias = Literal["budget", "converged", "exhausted"]
-Basis: TypeAlias = Literal["measured", "rated"]
+Basis: TypeAlias = Literal["measured", "estimated", "rated"]
 WinnerState: TypeAlias = Literal["present", "replaced", "revoked"]
 
 LIVE_STATES: Final = ("queued", "running")

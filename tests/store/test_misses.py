@@ -110,3 +110,14 @@ def test_a_hundred_misses_in_four_processes_make_one_job(store, database_url):
     answers = in_processes(storm, database_url)
     (job,) = store.jobs.page().items
     assert answers == 4 * [{job.id}]
+
+
+def test_a_miss_raises_the_priority_of_the_job_that_it_joins(store):
+    other, background = (store.jobs.submit(request(size, priority=each)) for size, each in ((9, 0), (1, -500)))
+    assert [miss(store, priority=each).priority for each in (0, 7, 3)] == [0, 7, 7]
+    assert [store.queue.claim(ZEN).job.id for _ in range(2)] == [background.id, other.id]
+
+
+def test_only_a_miss_that_asks_for_haste_raises_a_storms_range(store):
+    store.misses.ensure(request(), 600, widen=lambda _: request((1, 8), priority=-100))
+    assert [miss(store, 2, priority=each).priority for each in (0, 5)] == [-100, 5]

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Final
@@ -42,6 +43,7 @@ _STEPS_IN_A_CALL: Final = 400_000
 """Each thread's, over all its accumulators: about a millisecond, in which the cost of the call itself is lost."""
 _SECONDS_FOR_ARITHMETIC: Final = 0.15
 _SECONDS_FOR_A_FOOTPRINT: Final = 0.02
+_QUIET_SHARE: Final = 0.8
 
 # Values of `CUdevice_attribute`.
 _CLOCK_KILOHERTZ: Final = 13
@@ -50,25 +52,16 @@ _MEMORY_BUS_BITS: Final = 37
 
 
 def measured(target: Target) -> dict[str, Any]:
-    """Call it with the cores to yourself."""
-    threads, lanes = target.threads, target.isa.vector_bytes // 4
-    # Enough independent sums to hide the latency of each, with registers to spare for the operands.
-    rows = target.isa.vector_registers * 3 // 4
-    kernel = _kernel(_MULTIPLY_ADDS, "r", {"T": threads, "I": rows, "J": lanes}, target)
-    ones = np.ones((threads, rows, lanes), np.float32)
-    seconds = _fastest(partial(kernel, ones, R=_STEPS_IN_A_CALL, a=0.5), _SECONDS_FOR_ARITHMETIC)
-    operations_per_second = 2 * ones.size * _STEPS_IN_A_CALL / seconds
-
-    rows = 8
-    kernel = _kernel(_READS, "r, n", {"T": threads, "I": rows, "J": lanes}, target)
-    memory, bandwidths = _aligned_ones(_FOOTPRINTS[-1] // 4), []
-    for footprint in _FOOTPRINTS:
-        if steps := footprint // (4 * threads * rows * lanes):
-            part = memory[: threads * steps * rows * lanes].reshape(threads, steps, rows, lanes)
-            rounds = max(_STEPS_IN_A_CALL // 4 // steps, 1)
-            seconds = _fastest(partial(kernel, part, R=rounds), _SECONDS_FOR_A_FOOTPRINT)
-            bandwidths.append((footprint, part.nbytes * rounds / seconds))
-    return {"basis": "measured", "operations_per_second": operations_per_second, "bandwidths": bandwidths}
+    """While other programs keep the cores busy, threads wait for one another. Then one stands in for them all."""
+    rate, share = _arithmetic(target)
+    if share >= _QUIET_SHARE:
+        return {"basis": "measured", "operations_per_second": rate, "bandwidths": _bandwidths(target, 1)}
+    alone = replace(target, threads=1)
+    return {
+        "basis": "estimated",
+        "operations_per_second": _arithmetic(alone)[0] * target.threads,
+        "bandwidths": _bandwidths(alone, target.threads),
+    }
 
 
 def rated(target: GpuTarget) -> dict[str, Any]:
@@ -86,8 +79,36 @@ def rated(target: GpuTarget) -> dict[str, Any]:
     }
 
 
-def _kernel(source: str, reductions: str, sizes: dict[str, int], target: Target) -> Kernel:
+def _arithmetic(target: Target) -> tuple[float, float]:
+    """Operations a second, and the share of the time for which the threads had a core."""
+    # Enough independent sums to hide the latency of each, with registers to spare for the operands.
+    shape = target.threads, target.isa.vector_registers * 3 // 4, target.isa.vector_bytes // 4
+    ones = np.ones(shape, np.float32)
+    call = partial(_kernel(_MULTIPLY_ADDS, "r", shape, target), ones, R=_STEPS_IN_A_CALL, a=0.5)
+    call()
+    started, used = time.perf_counter(), time.process_time()
+    seconds = _fastest(call, _SECONDS_FOR_ARITHMETIC)
+    share = (time.process_time() - used) / (time.perf_counter() - started) / target.threads
+    return 2 * ones.size * _STEPS_IN_A_CALL / seconds, share
+
+
+def _bandwidths(target: Target, copies: int) -> list[tuple[int, float]]:
+    """For each footprint, the bytes a second of a machine that is so many copies of this target."""
+    shape = threads, rows, lanes = target.threads, 8, target.isa.vector_bytes // 4
+    kernel, memory = _kernel(_READS, "r, n", shape, target), _aligned_ones(_FOOTPRINTS[-1] // copies // 4)
+    bandwidths = []
+    for footprint in _FOOTPRINTS:
+        if steps := footprint // (4 * copies * threads * rows * lanes):
+            part = memory[: threads * steps * rows * lanes].reshape(threads, steps, rows, lanes)
+            rounds = max(_STEPS_IN_A_CALL // 4 // steps, 1)
+            seconds = _fastest(partial(kernel, part, R=rounds), _SECONDS_FOR_A_FOOTPRINT)
+            bandwidths.append((footprint, copies * part.nbytes * rounds / seconds))
+    return bandwidths
+
+
+def _kernel(source: str, reductions: str, shape: tuple[int, int, int], target: Target) -> Kernel:
     schedule = f"Y.reorder(t, {reductions}, i, j)\nY.parallel(t)\nY.unroll(i)\nY.vectorize(j)"
+    sizes = dict(zip("TIJ", shape, strict=True))
     return Kernel(compile_kernel(specialize(parse_operator(source), sizes), schedule, target))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import subprocess
 import tempfile
 import time
@@ -14,19 +15,20 @@ from loopwright_workers.processes import describe_exit, spawn
 
 _IDLE_SECONDS: Final = 2.0
 """By then the processes for the next job have started, and the cores are quiet."""
+_RETRY_SECONDS: Final = 600.0
 
 _log: Final = logging.getLogger("loopwright.worker")
 
 
 class Surveyor:
-    """Once in a worker's life for each thread count: its own, and those of the jobs that it has had."""
+    """For the worker's own thread count, and those of the jobs that it has had: once, unless the machine was busy."""
 
     def __init__(self, store: Store, hardware: Hardware, target: AnyTarget, lock_folder: str) -> None:
         self._store = store
         self._hardware = hardware
         self._device = target.device if isinstance(target, GpuTarget) else None
         self._lock_folder = lock_folder
-        self._is_done = {hardware.threads: False}
+        self._due = {hardware.threads: 0.0}
         self._idle_since: float | None = None
         self._survey: tuple[int, subprocess.Popen[bytes], IO[bytes]] | None = None
 
@@ -40,7 +42,7 @@ class Surveyor:
 
     def make_way(self, job: Job | None = None) -> None:
         if job is not None and job.key.threads:
-            self._is_done.setdefault(job.key.threads, False)
+            self._due.setdefault(job.key.threads, 0.0)
         if self._survey is not None:
             _, process, output = self._survey
             process.kill()
@@ -49,7 +51,7 @@ class Surveyor:
         self._survey = self._idle_since = None
 
     def _start(self) -> None:
-        if threads := next((threads for threads, is_done in self._is_done.items() if not is_done), None):
+        if threads := next((threads for threads, due in self._due.items() if due <= time.monotonic()), None):
             settings = json.dumps([self._hardware.isa, threads, self._device])
             try:
                 output = tempfile.TemporaryFile()  # noqa: SIM115
@@ -70,9 +72,9 @@ class Surveyor:
             found = json.loads(last_line)
             peak = Peak(found["basis"], found["operations_per_second"], dict(found["bandwidths"]))
             self._store.peaks.add(replace(self._hardware, threads=threads), peak)
-            self._is_done[threads] = True
+            self._due[threads] = time.monotonic() + _RETRY_SECONDS if peak.basis == "estimated" else math.inf
         self.make_way()
 
     def _give_up(self, threads: int, cause: str) -> None:
         _log.warning("cannot measure this machine's peak rates, so the dashboard may show no roofline: %s", cause)
-        self._is_done[threads] = True
+        self._due[threads] = math.inf

@@ -1,9 +1,9 @@
 """What the pages know before there is a job: who calls, what there is to choose from, and what is wrong so far."""
 
-from typing import Any
+from typing import Any, Final
 
 from fastapi import APIRouter, Request
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from loopwright_runtime import library
 from loopwright_runtime.errors import OperatorError
@@ -14,18 +14,21 @@ from loopwright_service.access import Reader, Submitter
 from loopwright_service.bodies import JsonRoute
 from loopwright_service.fleet import Fleet
 from loopwright_service.problems import Refusal
-from loopwright_service.requests import TARGETS, Body
+from loopwright_service.requests import TARGETS, Body, Range
 from loopwright_service.routes.state import TheStore
 from loopwright_store import Key
+
+_BOUNDS: Final[TypeAdapter[list[float]]] = TypeAdapter(Range)
 
 router = APIRouter(route_class=JsonRoute)
 
 
 class Draft(Body):
-    """As typed. It may still hold the sizes and constants of an earlier text, which are passed over."""
+    """As typed. It may still hold names from an earlier text, which are passed over."""
 
     source: str
     sizes: dict[str, str] = Field({})
+    ranges: dict[str, str] = Field({})
     constant: list[str] = Field([])
     numerics: str = DEFAULT_NUMERICS
 
@@ -50,7 +53,7 @@ def get_choices(_: Reader, store: TheStore) -> dict[str, Any]:
 @reading.in_lanes
 def check_draft(draft: Draft, _: Submitter) -> dict[str, Any]:
     """A fault is an ordinary answer here, and nothing is stored. `job` is there once a job would be accepted."""
-    answer: dict[str, Any] = {"operator": None, "size_errors": {}, "error": None, "job": None}
+    answer: dict[str, Any] = {"operator": None, "field_errors": {}, "error": None, "job": None}
     try:
         with reading.limited():
             _check(draft, answer)
@@ -71,8 +74,16 @@ def _check(draft: Draft, answer: dict[str, Any]) -> None:
             try:
                 sizes[name] = read_size(given)
             except ValueError:
-                answer["size_errors"][name] = "Give a whole number, or a range from low to high such as 1..512."
-    if len(sizes) < len(operator.sizes):
+                answer["field_errors"][name] = "Give a whole number, or a range from low to high such as 1..512."
+    answer["scalars"] = scalars = [scalar.name for scalar in sources.parse(source).scalars]
+    ranges: dict[str, list[float]] = {}
+    for name in (*(tensor.name for tensor in operator.inputs), *scalars):
+        if text := draft.ranges.get(name, "").strip():
+            try:
+                ranges[name] = _BOUNDS.validate_python([_number(end) for end in text.split("..")])
+            except ValueError:
+                answer["field_errors"][name] = "Give the lowest and the highest test value, such as 0.1..10."
+    if answer["field_errors"] or len(sizes) < len(operator.sizes):
         return
     constant = tuple(tensor.name for tensor in operator.inputs if tensor.name in draft.constant)
     key = Key(operator.id, {name: ends(size) for name, size in sizes.items()}, "cpu", None, constant, draft.numerics)
@@ -82,6 +93,11 @@ def _check(draft: Draft, answer: dict[str, Any]) -> None:
     answer["job"] = {
         "source": source,
         "sizes": {name: size_to_json(size) for name, size in sizes.items()},
+        "ranges": ranges,
         "constant": constant,
         "numerics": draft.numerics,
     }
+
+
+def _number(text: str) -> float:
+    return int(text) if text.strip().lstrip("+-").isdecimal() else float(text)

@@ -9,7 +9,7 @@ const RETRY_MILLISECONDS = 2000;
 
 /** Text in which `backticks` mark code. */
 export function prose(text) {
-  return text.split("`").map((part, place) => (place % 2 ? h("code", {}, part) : part));
+  return text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? h("code", {}, part) : part));
 }
 
 export function loading() {

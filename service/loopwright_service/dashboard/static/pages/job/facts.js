@@ -1,5 +1,7 @@
 // What a job's figures mean.
 
+import { compared } from "../../lib/format.js";
+
 export function isLive(job) {
   return job.state === "queued" || job.state === "running";
 }
@@ -12,6 +14,11 @@ export function speedUp(job) {
 /** A machine's speed drifts, so trials are timed beside the best kernel. This is one's time at today's speed. */
 export function steadyTime(job, { seconds, relative_time: relative }) {
   return relative && job.default_seconds ? relative * job.default_seconds : seconds;
+}
+
+export function againstDefault({ relative_time: relative }) {
+  const words = compared(relative);
+  return `${words} ${words.endsWith("same") ? "as" : "than"} the default`;
 }
 
 export const OUTCOMES = {

@@ -3,12 +3,12 @@
 import { here } from "../../lib/address.js";
 import { get } from "../../lib/api.js";
 import { h, update } from "../../lib/dom.js";
-import { compared, duration, sentence } from "../../lib/format.js";
+import { compared, duration } from "../../lib/format.js";
 import { debounced } from "../../lib/timing.js";
 import { code, codeDiff, schedule } from "../../parts/code.js";
 import { load, notice, prose } from "../../parts/states.js";
 import { badge, field, table } from "../../parts/widgets.js";
-import { OUTCOMES, steadyTime } from "./facts.js";
+import { OUTCOMES, againstDefault, steadyTime } from "./facts.js";
 
 export function nest({ text, error }) {
   return error ? notice("warn", prose(`No loop nest: ${error}.`)) : code("Loop nest", text);
@@ -17,12 +17,12 @@ export function nest({ text, error }) {
 function standing(job, trial, sign) {
   const figures = trial.seconds && [
     h("strong", {}, duration(steadyTime(job, trial))),
-    trial.relative_time && h("span", {}, `${compared(trial.relative_time)}, against the default`),
+    trial.relative_time && h("span", {}, againstDefault(trial)),
     h("span", { class: "muted" }, `clocked at ${duration(trial.seconds)}`),
   ];
   return [
     h("div", { class: "row", "data-sign": sign }, h("strong", {}, `Trial ${trial.number}`), badge(trial.outcome), figures ?? OUTCOMES[trial.outcome]),
-    trial.detail && h("samp", {}, sentence(trial.detail)),
+    trial.detail && h("samp", {}, trial.detail),
   ];
 }
 
@@ -83,6 +83,11 @@ export function inspector(page) {
     ];
   }
 
+  function offerShortcuts() {
+    const shortcut = (text, against) => against && h("button", { class: "button", onclick: () => location.replace(here({ against })) }, text);
+    update(shortcuts, shortcut("With the first", 1), shortcut("With the best", page.best?.trial));
+  }
+
   function show(query) {
     loading?.abort();
     if (!query.trial) return dialog.close();
@@ -91,8 +96,7 @@ export function inspector(page) {
     for (const [name, input] of Object.entries(inputs)) {
       if (input.value !== (query[name] ?? "")) input.value = query[name] ?? "";
     }
-    const shortcut = (text, against) => against && h("button", { class: "button", onclick: () => location.replace(here({ against })) }, text);
-    update(shortcuts, shortcut("With the first", 1), shortcut("With the best", page.best?.trial));
+    offerShortcuts();
     if (!dialog.open) {
       update(body);
       dialog.showModal();
@@ -104,5 +108,5 @@ export function inspector(page) {
     });
   }
 
-  return { element: dialog, show };
+  return { element: dialog, show, offerShortcuts };
 }

@@ -4,13 +4,13 @@ import { trialChart } from "../../charts/trials.js";
 import { here } from "../../lib/address.js";
 import { get } from "../../lib/api.js";
 import { h, update } from "../../lib/dom.js";
-import { compared, duration } from "../../lib/format.js";
+import { duration } from "../../lib/format.js";
 import { follow } from "../../lib/stream.js";
 import { throttled } from "../../lib/timing.js";
 import { empty, failed, load } from "../../parts/states.js";
 import { card } from "../../parts/widgets.js";
 import { actions } from "./actions.js";
-import { isLive, steadyTime } from "./facts.js";
+import { againstDefault, isLive, steadyTime } from "./facts.js";
 import { knobs, outcomes } from "./findings.js";
 import { inspector } from "./inspector.js";
 import { kernelCards, noKernel } from "./kernel.js";
@@ -33,7 +33,7 @@ export function jobPage(root, { id, query, signal }) {
 }
 
 function describe(trial) {
-  const standing = trial.relative_time && `${compared(trial.relative_time)}, against the default`;
+  const standing = trial.relative_time && againstDefault(trial);
   return [
     h("strong", {}, `Trial ${trial.number}: ${trial.time ? duration(trial.time) : trial.outcome.replace("_", " ")}`),
     h("div", {}, [standing, trial.part].filter(Boolean).join(" · ")),
@@ -115,6 +115,7 @@ function fill(body, { points, docstring }, page) {
       const isNew = !best || best.artifact !== page.best?.artifact;
       page.best = best;
       draw();
+      dialog.offerShortcuts();
       if (isNew) kernel.show();
       clearTimeout(peakTimer);
       if (best?.roofline && !best.roofline.peak) peakTimer = setTimeout(refreshBest, PEAK_RETRY_MILLISECONDS);

@@ -7,6 +7,7 @@ import { empty } from "../../parts/states.js";
 
 const BASES = {
   measured: "The roof is the best that a worker measured here for f32 multiply-adds, and for reading this much data.",
+  estimated: "The roof is estimated from one thread, since the machine was busy when a worker timed it. It will try again.",
   rated: "The roof is worked out from the GPU's clocks: f32 without tensor cores, and its main memory.",
 };
 
@@ -24,7 +25,7 @@ export function roofline(job, work) {
     !operations && `It does no arithmetic, and moves ${metric(bytes / seconds, "B/s")}.`,
     BASES[peak.basis],
     !isF32 && "Other types have other limits.",
-    shares[limit] > 1 && "A kernel can pass it by reading only part of an input, or if the machine was busy then.",
+    shares[limit] > 1 && "A kernel can pass it by reading only part of an input, for example.",
   ];
   return [
     operations > 0 && bytes > 0 && [

@@ -16,7 +16,7 @@ export function title(job, docstring) {
   const where = [job.target, machine(job)].filter(Boolean).join(" · ");
   return [
     h("div", { class: "row" }, h("h1", {}, job.name), badge(job.state)),
-    h("p", { class: "docstring" }, docstring?.trim().split(/\n\s*\n/)[0]),
+    h("p", { class: "docstring" }, docstring && prose(docstring.trim().split(/\n\s*\n/)[0])),
     particulars(job),
     h("p", { class: "muted" }, `${where} · submitted `, moment(job.created_at)),
   ];
@@ -38,7 +38,7 @@ export function verdict(job) {
   }
   if (job.state === "queued") return notice("plain", "Waiting for its turn. ", h("a", { href: "#/workers" }, "See what the workers are doing."));
   if (job.state === "failed") {
-    return notice("bad", `${sentence(job.error ?? "it failed")} `, h("a", { href: `#/new?like=${job.id}` }, "Edit it and submit again."));
+    return notice("bad", prose(`It failed: ${job.error}. `), h("a", { href: `#/new?like=${job.id}` }, "Edit it and submit again."));
   }
   const ending = job.state === "cancelled" ? "It was cancelled; Tune longer goes on from here." : ENDINGS[job.ending];
   return notice(job.state === "succeeded" ? "good" : "plain", [result(job), ending].join(" "));
@@ -49,14 +49,14 @@ export function tiles(job, work) {
   const failures = Object.values(job.failures).reduce((sum, each) => sum + each, 0);
   const isRange = Object.values(job.sizes).some((size) => typeof size !== "number");
   const pace = isRange ? "a geometric mean across the range" : work && seconds ? rate(work, seconds) : "for one call";
-  const plain = seconds && job.plain_seconds && `; ${times(job.plain_seconds / seconds)} over plain loops`;
+  const plain = seconds && job.plain_seconds && `${times(job.plain_seconds / seconds)} over plain loops`;
   const share = job.state === "succeeded" ? 1 : job.spent_seconds / job.budget_seconds;
   return [
     tile("Best time", seconds ? duration(seconds) : "–", pace),
     tile(
-      "Speed-up",
+      "Speed-up over the default",
       factor ? h("span", { class: isGain(factor) && "gain" }, times(factor)) : "–",
-      ["over the default", job.default_seconds && `'s ${duration(job.default_seconds)}`, plain].filter(Boolean).join(""),
+      [job.default_seconds && `default ${duration(job.default_seconds)}`, plain].filter(Boolean).join(" · "),
     ),
     tile("Trials", number(job.trials), failures ? `${count(failures, "candidate")} gave no time` : "candidates checked and timed"),
     tile("Time spent", [span(job.spent_seconds), h("small", {}, ` of ${span(job.budget_seconds)}`)], bar(share, toneOf(job.state))),

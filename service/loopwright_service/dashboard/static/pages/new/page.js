@@ -31,9 +31,13 @@ export function newJobPage(root, { query, signal }) {
   }
   const earlier = () => query.like && get(`v1/jobs/${encodeURIComponent(query.like)}`, signal);
   load(body, signal, () => Promise.all([get("ui/choices", signal), earlier()]), ([choices, job]) => {
-    const sizes = job && Object.fromEntries(Object.entries(job.sizes).map(([name, size]) => [name, sizeText(size)]));
-    body.replaceChildren(form(choices, job ? { ...job, sizes } : draft, signal));
+    body.replaceChildren(form(choices, job ? draftOf(job) : draft, signal));
   });
+}
+
+function draftOf(job) {
+  const typed = (values, text) => Object.fromEntries(Object.entries(values).map(([name, each]) => [name, text(each)]));
+  return { ...job, sizes: typed(job.sizes, sizeText), ranges: typed(job.ranges, (ends) => ends.join("..")) };
 }
 
 function targetOptions({ targets, staffed }) {
@@ -65,13 +69,13 @@ function form(choices, start, signal) {
     else if (!signal.aborted) throw error;
   }
 
-  function finding({ operator, error, size_errors: sizeErrors, job, cost }) {
+  function finding({ operator, error, field_errors: fieldErrors, job, cost }) {
     const place = (fault) => h("button", { class: "link", type: "button", onclick: () => source.goTo(fault) }, `Line ${fault.line}, column ${fault.column}`);
     const remark = (tone, fault) => notice(tone, fault.line && [place(fault), ": "], fault.detail);
     const missing = Object.entries(operator?.sizes ?? {}).filter(([name, fallback]) => fallback === null && !given.sizes.get(name)?.trim());
     return [
       error && remark("bad", error),
-      Object.entries(sizeErrors).map(([name, advice]) => notice("bad", `${name}: ${advice}`)),
+      Object.entries(fieldErrors).map(([name, advice]) => notice("bad", `${name}: ${advice}`)),
       !error && missing.length > 0 && notice("plain", `The text is sound. Now fill in ${missing.map(([name]) => name).join(", ")}.`),
       job && notice("good", `Ready. One call does up to ${metric(cost.operations, "")} operations on ${metric(cost.bytes, "B")} of data.`),
       operator?.warnings.map((warning) => remark("warn", warning)),
@@ -81,7 +85,8 @@ function form(choices, start, signal) {
   /** An answer is shown only if nothing newer has been asked. */
   async function check() {
     const mine = ++checks;
-    draft = { source: source.text, sizes: Object.fromEntries(given.sizes), constant: [...given.constant], numerics: numerics.value };
+    const [sizes, ranges] = [given.sizes, given.ranges].map((values) => Object.fromEntries(values));
+    draft = { source: source.text, sizes, ranges, constant: [...given.constant], numerics: numerics.value };
     if (!draft.source.trim()) {
       update(verdict, notice("plain", "Pick an operator from the library, or type one like the example."));
       return {};
@@ -89,7 +94,7 @@ function form(choices, start, signal) {
     const answer = await post("ui/check", draft, signal);
     if (mine === checks) {
       source.mark(answer.error);
-      if (answer.operator) given.show(answer.operator, answer.size_errors);
+      if (answer.operator) given.show(answer);
       update(verdict, finding(answer));
     }
     return answer;
@@ -103,7 +108,9 @@ function form(choices, start, signal) {
     location.hash = `#/jobs/${id}`;
   }
 
-  Object.entries(start?.sizes ?? {}).forEach(([name, size]) => given.sizes.set(name, size));
+  for (const kind of ["sizes", "ranges"]) {
+    for (const [name, text] of Object.entries(start?.[kind] ?? {})) given[kind].set(name, text);
+  }
   start?.constant.forEach((name) => given.constant.add(name));
   numerics.value = start?.numerics ?? "default";
   if ([...target.options].some((option) => option.value === start?.target)) target.value = start.target;
