@@ -57,11 +57,11 @@ def _evaluations(reader: Profile, variables: frozenset[object]) -> float:
     return prod(reader.extents[loop] for loop in loops if loop in variables or loop is not loops[-1])
 
 
-def factor_long_reductions(draft: Draft, target: Target) -> None:
+def factor_long_reductions(draft: Draft, target: Target, kept: Container[str]) -> None:
     """A reduction with too few points to go around the threads is cut into partial results."""
     for name, profile in Graph(draft.stages, draft.pipeline).profiles.items():
         stage = profile.stage
-        if not stage.reduction or profile.is_ordered:
+        if not stage.reduction or profile.is_ordered or name in kept:
             continue
         if target.threads == 1 or profile.points * profile.terms < 2 * _TERMS_WORTH_A_THREAD:
             continue
@@ -88,12 +88,18 @@ def factor_long_reductions(draft: Draft, target: Target) -> None:
         draft.apply(f"{draft.new_stage(f'{name}_partial', name, 'partial')} = {name}.rfactor({outer})")
 
 
-def buffer_transposed_results(draft: Draft, target: Target) -> None:
+def buffer_transposed_results(draft: Draft, target: Target, kept: Container[str]) -> None:
     """A result whose best vectors do not run along its rows is gathered in a buffer, and transposed from there."""
     graph = Graph(draft.stages, draft.pipeline)
     for name, profile in graph.profiles.items():
         stage = profile.stage
-        if stage.results and stage.reduction and len(stage.axes) > 1 and not graph.readers(profile):
+        if (
+            name not in kept
+            and stage.results
+            and stage.reduction
+            and len(stage.axes) > 1
+            and not graph.readers(profile)
+        ):
             vector = TileModel(profile, graph, target).ranked(profile.extents, 1)[0].vector
             if vector in stage.axes[:-1] and profile.extents[stage.axes[-1]] > 1:
                 draft.apply(f'{draft.new_stage(f"{name}_tile", name, "tile")} = {name}.cache_write("local")')

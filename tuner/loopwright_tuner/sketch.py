@@ -2,6 +2,7 @@
 
 Stages are taken from the results backward. One at the root is cut into blocks for the threads. Every other is computed
 in the loop of its readers where that costs least, or else becomes a root itself. Each then gets a register tile.
+Attention may instead go online, by a rule of its own.
 """
 
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from loopwright_tuner.blocks import BlockModel, length_of_piece
 from loopwright_tuner.costs import Costs
 from loopwright_tuner.draft import Draft
 from loopwright_tuner.nests import Arrangement, NestWriter, Site
+from loopwright_tuner.online import write_attentions
 from loopwright_tuner.operands import Operands
 from loopwright_tuner.packing import write_panels
 from loopwright_tuner.placing import Placer
@@ -30,15 +32,18 @@ _COLUMNS_TRANSPOSED: Final = 4
 
 
 def write_cpu_schedule(draft: Draft, target: Target) -> None:
-    inline_cheap_stages(draft)
-    factor_long_reductions(draft, target)
-    buffer_transposed_results(draft, target)
-    _Sketch(draft, target).write()
+    written = write_attentions(draft, target)
+    inline_cheap_stages(draft, kept=written)
+    factor_long_reductions(draft, target, written)
+    buffer_transposed_results(draft, target, written)
+    _Sketch(draft, written, target).write()
 
 
 class _Sketch:
-    def __init__(self, draft: Draft, target: Target) -> None:
-        self._draft, self._target = draft, target
+    """The `written` stages have their loops and places already."""
+
+    def __init__(self, draft: Draft, written: set[str], target: Target) -> None:
+        self._draft, self._written, self._target = draft, written, target
         self._graph = Graph(draft.stages, draft.pipeline)
         self._costs = Costs(self._graph, target)
         self._arranger = Arranger(draft, self._costs, target)
@@ -52,6 +57,9 @@ class _Sketch:
 
     def write(self) -> None:
         for name, profile in self._graph.profiles.items():
+            if name in self._written:
+                self._placer.paths[name] = []
+                continue
             if is_constant := self._is_constant(profile):
                 self._draft.write(f"{name}.precompute()")
             arrangement, site = self._settled.get(name) or (None, None if is_constant else self._placer.place(profile))
@@ -88,7 +96,7 @@ class _Sketch:
         makers = [self._graph.makers.get(access.buffer) for access in root.accesses if not root.stage.reduction]
         leads: list[tuple[Profile, dict[Var, Var]]] = []
         for maker in makers:
-            if not maker or maker.stage.results or self._is_constant(maker):
+            if not maker or maker.stage.results or self._is_constant(maker) or maker.stage.name in self._written:
                 continue
             if maker.stage.reduction and self._graph.readers(maker) == [root]:
                 reads = [access for access in root.accesses if access.buffer in maker.stage.buffers]

@@ -60,13 +60,27 @@ class Form:
         peak = _PRODUCTS_PER_CYCLE.get(target.isa.capability, 512)
         return peak * _SHARE_OF_MMA_ON_HOPPER if target.isa.capability >= 90 and not self.is_asynchronous else peak
 
+    def can_hold(self, registers: float, teams: int, columns: int) -> bool:
+        """Whether so many teams fit in a block, when their threads need these registers and their tiles are this wide.
+
+        A producer hands its registers to the other teams, but one instruction must fit in what they had at the launch.
+        """
+        launched = self.registers(teams)
+        if not (self.is_asynchronous and self.fill == "producer"):
+            return registers <= launched
+        return registers <= _REGISTERS_BESIDE_A_PRODUCER[teams] and columns // 2 + _OTHER_REGISTERS <= launched
+
     def registers(self, teams: int) -> int:
-        """The most that a thread can have in a block of so many teams."""
-        if self.is_asynchronous and self.fill == "producer":
-            return _REGISTERS_BESIDE_A_PRODUCER[teams]
-        warps = 4 * teams if self.is_asynchronous else teams + (self.fill == "producer")
+        """The most that a thread can be launched with, in a block of so many teams."""
+        warps = (teams + (self.fill == "producer")) * (4 if self.is_asynchronous else 1)
         each = REGISTERS_PER_MULTIPROCESSOR // (ceil(warps / WARPS_ISSUED) * WARPS_ISSUED * WARP)
         return min(each // 8 * 8, MOST_REGISTERS_PER_THREAD)
+
+    def resident(self, target: GpuTarget, teams: int, registers: float, shared_bytes: int) -> int:
+        """How many blocks a multiprocessor holds at once."""
+        threads = (teams + (self.fill == "producer")) * self.of_width(8).threads
+        taken = self.registers(teams) if self.is_asynchronous and self.fill == "producer" else registers
+        return max(device.resident_blocks(target, threads, taken, shared_bytes + _SHARED_BYTES_TO_ALIGN), 1)
 
     def operand_cycles(self, rows: int, columns: int, terms: int, *, left_in_registers: bool = False) -> float:
         """Those of shared memory, for one team's tile."""
@@ -215,7 +229,7 @@ def _step_costs(shape: Shape, block: Block) -> dict[Steps, float]:
         for stages in [stages for stages in (3, 4, 2, 5, 6) if stages <= count] or [1]:
             option = Steps(terms, stages)
             fits = _shared_bytes(block, option) <= shared_room(shape.target)
-            if fits and _registers(shape, block, option) <= shape.form.registers(block.teams):
+            if fits and shape.form.can_hold(_registers(shape, block, option), block.teams, block.team_columns):
                 costs[option] = _cycles(shape, block, option)
     return costs
 
@@ -239,15 +253,16 @@ def _registers(shape: Shape, block: Block, option: Steps) -> float:
     # Two sets of fragments let the next one load while this one is multiplied.
     fragments = 0 if shape.form.is_asynchronous else (block.team_rows + block.team_columns) / 2
     copies = 0 if shape.form.fill == "producer" else (block.rows + block.columns) * option.terms / (8 * threads)
-    return _OTHER_REGISTERS + totals + fragments + 2 * copies + 3 * _gathered(shape, block, option) / threads
+    multiplying = fragments + 2 * copies + 3 * _gathered(shape, block, option) / threads
+    return _OTHER_REGISTERS + totals + max(multiplying, min(shape.epilogue, _OTHER_REGISTERS))
 
 
 def _cycles(shape: Shape, block: Block, option: Steps) -> float:
     form, target, threads = shape.form, shape.target, _threads(shape, block)
     tiles = shape.batch * ceil(shape.rows / block.rows) * ceil(shape.columns / block.columns)
     rounds, count = ceil(tiles / target.multiprocessors), ceil(shape.terms / option.terms)
-    registers = form.registers(block.teams) if form.fill == "producer" else _registers(shape, block, option)
-    resident = min(max(device.resident_blocks(target, threads, registers, _shared_bytes(block, option)), 1), rounds)
+    resident = form.resident(target, block.teams, _registers(shape, block, option), _shared_bytes(block, option))
+    resident = min(resident, rounds)
     fetched = (block.rows + block.columns) * option.terms * 2
     shared = block.teams * form.operand_cycles(block.team_rows, block.team_columns, option.terms) + fetched / LINE_BYTES
     issue = _gathered(shape, block, option) * _INSTRUCTIONS_TO_GATHER / (WARP * WARPS_ISSUED)

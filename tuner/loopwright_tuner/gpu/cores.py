@@ -15,10 +15,17 @@ from loopwright_tuner.gpu.products import Product, narrowing_stages, product_of
 from loopwright_tuner.structure import Graph, instructions
 
 
+def sums_of_products(draft: Draft, target: GpuTarget) -> list[str]:
+    """Those that are worth a closer look, if the target has tensor cores."""
+    graph = Graph(draft.stages, draft.pipeline)
+    profiles = graph.profiles.items() if core_model.forms(target, boxes=0, operands=2) else ()
+    return [name for name, profile in profiles if narrowing_stages(graph, profile) is not None]
+
+
 def find_products(draft: Draft, target: GpuTarget, apart: Container[str]) -> list[str]:
     """The reductions for tensor cores. The stages that hid their factors' types are inlined."""
     found: list[str] = []
-    for name in Graph(draft.stages, draft.pipeline).profiles if core_model.forms(target, boxes=0, operands=2) else ():
+    for name in sums_of_products(draft, target):
         graph = Graph(draft.stages, draft.pipeline)
         if name in apart or name not in graph.profiles:
             continue
@@ -69,7 +76,10 @@ class Cores:
         forms = core_model.forms(target, boxes=sum(route.is_box for route in self._routes), operands=2)
         assert stage.reduction is not None
         self._shape = Shape(
-            *[product.count(loops) for loops in (product.batch, product.left.side, product.right.side, product.terms)],
+            batch=product.count(product.batch),
+            rows=product.count(product.left.side),
+            columns=product.count(product.right.side),
+            terms=product.count(product.terms),
             gathered=(self._routes[0].is_gathered, self._routes[1].is_gathered),
             epilogue=1 + round(instructions(stage.values, (*stage.axes, *stage.reduction.reducer.left))),
             # The search tries the runners-up of its weightiest knob first.
@@ -108,8 +118,8 @@ class Cores:
         steps = draft.choose(self._name, "steps", core_model.steps(shape, block), 0.7)
         band = draft.choose(self._name, "band", core_model.bands(shape, block), 0.3)
         step = self._write_loops(Loops(draft, name), batch, (rows, columns, terms), block, steps, band)
-        for tile, route, side in zip(tiles, self._routes, (block.rows, block.columns), strict=True):
-            width, site = steps.terms if route.has_terms_last else side, f"{name}, {step}"
+        for tile, route, length in zip(tiles, self._routes, (block.rows, block.columns), strict=True):
+            width, site = steps.terms if route.has_terms_last else length, f"{name}, {step}"
             operands.write_tile(draft, tile, site, width=width, stages=steps.stages, form=shape.form, route=route)
         return [*written, *tiles]
 

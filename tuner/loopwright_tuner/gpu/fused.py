@@ -11,28 +11,34 @@ from loopwright_tuner.draft import Draft
 from loopwright_tuner.gpu import core_model, fused_model, operands
 from loopwright_tuner.gpu.chains import Chain, chain_ending_in
 from loopwright_tuner.gpu.core_model import Form
-from loopwright_tuner.gpu.cores import multiply
+from loopwright_tuner.gpu.cores import multiply, sums_of_products
 from loopwright_tuner.gpu.fused_model import Heads, Pass
 from loopwright_tuner.gpu.loops import Loops
 from loopwright_tuner.gpu.products import is_rectangular
 from loopwright_tuner.gpu.reads import bound_of
-from loopwright_tuner.structure import Graph, instructions
+from loopwright_tuner.structure import instructions
 
 _DEEPEST: Final = 256
 
 
 def find_chains(draft: Draft, target: GpuTarget) -> Iterator[Chain]:
-    """Those that fit. Each has had its steps applied."""
-    for name in Graph(draft.stages, draft.pipeline).profiles if core_model.forms(target, boxes=0, operands=2) else ():
-        chain = chain_ending_in(draft.schedule, name) if name in draft.schedule.plans else None
-        if chain and (heads := _heads(chain, Form("mma", "threads"), target)) and fused_model.passes(heads):
-            for step in chain.steps:
-                draft.apply(step)
+    for name in sums_of_products(draft, target):
+        if name in draft.schedule.plans and (chain := fitting_chain(draft, name, target)):
             yield chain
 
 
-def _heads(chain: Chain, form: Form, target: GpuTarget) -> Heads | None:
-    """As if everything were gathered. None if a thread's share of a head has no bound that registers could hold."""
+def fitting_chain(draft: Draft, name: str, target: GpuTarget) -> Chain | None:
+    """The chain that ends in this sum, with its steps applied, if a team's registers can hold its heads."""
+    chain = chain_ending_in(draft.schedule, name)
+    if chain is None or (heads := _heads(chain, target)) is None or not fused_model.passes(heads):
+        return None
+    for step in chain.steps:
+        draft.apply(step)
+    return chain
+
+
+def _heads(chain: Chain, target: GpuTarget) -> Heads | None:
+    """In the plainest form, with nothing packed. None if a head's depth has no modest bound."""
     scores, mixing, stage = chain.scores, chain.mixing, chain.scores.profile.stage
     span = mixing.profile.stage.domain[mixing.profile.stage.axes.index(mixing.right.side[0])]
     depths = [bound_of(scores.profile, scores.terms[0]), chain.graph.pipeline.facts.upper(span.extent)]
@@ -41,13 +47,14 @@ def _heads(chain: Chain, form: Form, target: GpuTarget) -> Heads | None:
     depth, width = [max(ceil(length / TERMS), 1) * TERMS for length in depths]
     assert stage.reduction is not None
     return Heads(
-        *map(mixing.count, (mixing.batch, mixing.left.side)),
+        batch=mixing.count(mixing.batch),
+        queries=mixing.count(mixing.left.side),
         keys=scores.count(scores.right.side),
         depths=(depth, width),
-        is_gathered=True,
+        is_gathered=not all(product.is_copied(chain.graph, product.right) for product in (scores, mixing)),
         is_ragged=not is_rectangular(mixing.profile),
         scoring=round(instructions(stage.values, (*stage.axes, *stage.reduction.reducer.left))),
-        form=form,
+        form=Form("mma", "threads"),
         target=target,
     )
 
@@ -57,13 +64,11 @@ class Fused:
 
     def __init__(self, draft: Draft, chain: Chain, target: GpuTarget) -> None:
         self._draft, self._chain = draft, chain
-        for step in chain.steps:
-            draft.apply(step)
         self._host, self._first = [product.profile.stage.name for product in (chain.mixing, chain.scores)]
         self._factors = [(chain.scores, chain.scores.left), (chain.scores, chain.scores.right)]
         self._factors.append((chain.mixing, chain.mixing.right))
         self._routes = [operands.choose_route(draft, chain.graph, *pair) for pair in self._factors]
-        heads = _heads(chain, Form("mma", "threads"), target)
+        heads = _heads(chain, target)
         assert heads is not None
         heads = replace(heads, is_gathered=any(route.is_gathered for route in self._routes[1:]))
         forms = core_model.forms(target, boxes=sum(route.is_box for route in self._routes[1:]), operands=2)

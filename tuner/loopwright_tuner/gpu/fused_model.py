@@ -7,11 +7,10 @@ from math import ceil
 from typing import Final
 
 from loopwright_runtime.cuda.target import WARP, GpuTarget
-from loopwright_tuner.gpu import device
 from loopwright_tuner.gpu.core_model import COPIED_BYTES_PER_CYCLE, LATENCY, Form, shared_room, step_cycles, with_waits
 from loopwright_tuner.gpu.device import LINE_BYTES, WARPS_ISSUED, ranked
 
-_INSTRUCTIONS_PER_WEIGHT: Final = 20
+_INSTRUCTIONS_PER_WEIGHT: Final = 8
 _OTHER_REGISTERS: Final = 56
 _REGISTERS_FOR_RAGGED_TILES: Final = 48
 
@@ -63,7 +62,7 @@ def _passes(heads: Heads) -> list[Pass]:
 
 @lru_cache(maxsize=1024)
 def _costs(heads: Heads, option: Pass) -> dict[int, float]:
-    if _registers(heads, option) > heads.form.registers(option.teams):
+    if not heads.form.can_hold(_registers(heads, option), option.teams, max(option.keys, heads.depths[1])):
         return {}
     counts = [count for count in (2, 3, 4) if count <= ceil(heads.keys / option.keys)] or [1]
     fitting = [count for count in counts if _shared_bytes(heads, option, count) <= shared_room(heads.target)]
@@ -90,9 +89,8 @@ def _cycles(heads: Heads, option: Pass, count: int) -> float:
     form, target, (depth, width) = heads.form, heads.target, heads.depths
     threads, rows = option.teams * _team(heads), option.teams * option.queries
     rounds = ceil(heads.batch * ceil(heads.queries / rows) / target.multiprocessors)
-    registers = form.registers(option.teams) if form.fill == "producer" else _registers(heads, option)
-    resident = device.resident_blocks(target, threads, registers, _shared_bytes(heads, option, count))
-    resident, fetched = min(max(resident, 1), rounds), 2 * option.keys * (depth + width)
+    resident = form.resident(target, option.teams, _registers(heads, option), _shared_bytes(heads, option, count))
+    resident, fetched = min(resident, rounds), 2 * option.keys * (depth + width)
     reads = form.operand_cycles(option.queries, option.keys, depth)
     reads += form.operand_cycles(option.queries, width, option.keys, left_in_registers=True)
     # Each step also rescales the totals, and combines two numbers a row across lanes.

@@ -10,9 +10,8 @@ from typing import Final
 from loopwright_compiler.ir.expr import Buffer
 from loopwright_runtime.cuda.target import GpuTarget
 from loopwright_tuner.draft import Draft
-from loopwright_tuner.gpu.chains import chain_ending_in
 from loopwright_tuner.gpu.cores import Cores, absorb_epilogue, find_products
-from loopwright_tuner.gpu.fused import Fused, find_chains
+from loopwright_tuner.gpu.fused import Fused, find_chains, fitting_chain
 from loopwright_tuner.gpu.groups import Group, Member
 from loopwright_tuner.gpu.products import product_of
 from loopwright_tuner.gpu.reads import contiguous_loop, count_of, length_of, reads_by_buffer, stride
@@ -39,7 +38,7 @@ def write_gpu_schedule(draft: Draft, target: GpuTarget) -> None:
     products, written = [absorb_epilogue(draft, name, kept) for name in products], set[str]()
     # Inlining may have changed how their factors are read, so each is looked at again.
     for name in chains:
-        if chain := chain_ending_in(draft.schedule, name):
+        if chain := fitting_chain(draft, name, target):
             written.update(Fused(draft, chain, target).write())
     for name in products:
         graph = Graph(draft.stages, draft.pipeline)
