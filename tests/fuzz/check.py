@@ -24,7 +24,7 @@ from loopwright_runtime.kernel import Kernel
 from loopwright_tuner.schedules import default_schedule, write_schedule
 from loopwright_workers.trials.guarded import GuardedArray, Placement
 from tests.fuzz.case import Failure, Outcome
-from tests.fuzz.contractions import random_contraction
+from tests.fuzz.contractions import random_contraction, random_softmax
 from tests.fuzz.coverage import coverage_of
 from tests.fuzz.data import arguments_for, rough_arguments_for
 from tests.fuzz.operators import random_operator
@@ -117,7 +117,7 @@ class _Run:
                     write_schedule(problem, target, choose) if case.tuner_seed else default_schedule(problem, target)
                 )
                 case = outcome.case = replace(case, schedule=schedule)
-        elif random and not case.schedule:
+        elif random and not (case.emulated and case.seed % 3):
             with self._in("generate"):
                 schedule = random_variants(random, case, problem, has_cpu=machine_of(target).has_cpu)
                 case = outcome.case = replace(case, schedule=schedule)
@@ -228,6 +228,8 @@ def require_same_bits(results, expected):
 def _random_case(random, seed):
     if is_for_tensor_cores(seed):
         return random_contraction(random, seed)
+    if seed % 17 == 8:
+        return random_softmax(random, seed)
     case = replace(random_operator(random), seed=seed, threads=random.choice([2, 3]))
     case = replace(case, numerics="fixed" if seed % 7 == 6 else "default")
     case = with_spans(random, case) if seed % 5 == 4 else case

@@ -1,4 +1,4 @@
-"""Operators for the tensor cores, and schedules that keep near enough to a working recipe to be accepted."""
+"""Operators for the tensor cores and the online softmax, with schedules that keep near to a working recipe."""
 
 from dataclasses import dataclass, replace
 
@@ -17,6 +17,7 @@ _TERMS = ["range(K)"] * 9 + [
     "range(K // 2)",
 ]
 _EPILOGUES = ["max({} + Bias[j], 0)", "{} * Bias[j] + i", "{} if i != j else Bias[j]"]
+_SCORES = ["{}"] * 3 + ["{} if j <= i else -inf", "{} if j > i - 20 else -inf", "{} - abs(i - j) * 0.5"]
 _MASKS = ["range(L)"] * 3 + ["range(min(i + 1, L))"] * 2 + ["range(L) if k <= i and k > i - 24", "range(L) if k % 5"]
 
 
@@ -36,9 +37,7 @@ def random_contraction(random, seed):
 
 def _size(random, most):
     """Often one that bulk copies and whole tiles suit."""
-    return random.choice(
-        [random.randint(1, most), random.randrange(8, most + 1, 8), random.randrange(16, most + 1, 16)]
-    )
+    return random.choice([random.randint(1, most), *[random.randrange(8, most + 1, 8)] * 2])
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def filled(name, site, axes, *, vector=8, layout="swizzle()", stages=2, fill="th
 
 
 def _random_fill(random):
-    fill = random.choice(["threads", "threads", "bulk", "producer"])
+    fill = random.choice(["threads", "bulk", "producer"])
     return {"fill": fill, "stages": random.choice([0, 1, 2, 3, 4] if fill == "threads" else [2, 3, 4])}
 
 
@@ -189,11 +188,26 @@ def attention_schedule(rows, depth, keys, teams=1, **fill):
     return _text([*steps, *filled("KS", "O, ko", "bjd", **fill), *filled("VS", "O, ko", "bkd", **fill)])
 
 
+def random_softmax(random, seed):
+    """For a CPU, in blocks of a few keys, some of which may be wholly masked."""
+    keys = random.choice([*_MASKS, "range(L) if k > i", "range(L) if K[b, k, 0] > 0", "range(2, L)"])
+    source = attention_source(random.choice(["f32", "f32", "f16"]), keys, random.choice(_SCORES).replace("20", "3"))
+    sizes = {
+        "T": random.randint(1, 2),
+        "M": random.randint(1, 12),
+        "L": random.randint(0, 19),
+        "D": random.randint(1, 9),
+    }
+    steps = ["O.absorb(Mix)", random.choice(["S.inline()"] * 3 + ["S.absorb(Dot)"])]
+    steps += [f"ko, ki = O.split(k, {random.randint(1, 8)})", "O.online(Top, ko)"]
+    steps += [f"io, ii = O.split(i, {random.randint(1, 5)})"]
+    steps += [f"O.reorder(b, io, ko, {', '.join(random.sample(['ii', 'ki', 'd'], 3))})"]
+    symbolic = tuple(name for name in sizes if random.random() < 0.3)
+    return Case(source, sizes, symbolic, schedule=_text(steps), seed=seed)
+
+
 def _attention(random):
-    score = random.choice(
-        ["{}"] * 3 + ["{} if j <= i else -inf", "{} if j > i - 20 else -inf", "{} - abs(i - j) * 0.5"]
-    )
-    source = attention_source(random.choice(["f16", "bf16"]), random.choice(_MASKS), score)
+    source = attention_source(random.choice(["f16", "bf16"]), random.choice(_MASKS), random.choice(_SCORES))
     depth = random.choice([16, 32])
     sizes = {"T": random.randint(1, 2), "M": _size(random, 100), "L": _size(random, 100)}
     sizes["D"] = depth - random.choice([0, 0, 3, 8])

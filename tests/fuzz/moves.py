@@ -192,6 +192,30 @@ def cache_read(draft, stage):
         compute_at(draft, copy)
 
 
+def cache_operand(draft, stage):
+    loops = draft.loops(stage)
+    named = draft.random.sample(loops, max(len(loops) - (draft.random.random() < 0.6), 0))
+    tile = draft.step(stage, "cache_operand", _pick(draft, _sources(draft, stage)), *named, gives="T")
+    if not draft.gpu or draft.random.random() < 0.5:
+        draft.step(tile, "store_in", _scope(draft))
+    compute_at(draft, tile)
+
+
+def absorb(draft, stage):
+    draft.step(stage, "absorb", _pick(draft, [name for name in _sources(draft, stage) if name in draft.schedule.plans]))
+
+
+def distribute(draft, stage):
+    """Whole rows for each team, and its columns either across the result or along the reduction."""
+    block, rows = draft.step(
+        stage, "split", _pick(draft, draft.loops(stage, reducing=False, free=True)), 16, gives="ov"
+    )
+    others = [loop for loop in draft.loops(stage, free=True) if loop not in (block, rows)]
+    columns = [draft.step(stage, "split", _pick(draft, others), 8, gives="ov")[1]] if others else []
+    draft.step(stage, "bind", block, _free_index(draft, stage, _BLOCK_INDICES))
+    draft.step(stage, "distribute", rows, *columns[: draft.random.random() < 0.85])
+
+
 def prefetch(draft, stage):
     own, source = draft[stage].stage, _pick(draft, _sources(draft, stage))
     maker = draft.schedule.plans.get(source)

@@ -27,6 +27,8 @@ _WEIGHTS = {
     moves.rfactor: 8,
     moves.tensorize: 5,
     moves.prefetch: 2,
+    moves.cache_operand: 4,
+    moves.absorb: 3,
     moves.reckless: 1,
 }
 _GPU_WEIGHTS = {
@@ -40,6 +42,7 @@ _GPU_WEIGHTS = {
     moves.block_tiles: 6,
     moves.pipeline: 16,
     moves.swizzle: 8,
+    moves.distribute: 2,
     moves.feed_from_cpu: 10,
 }
 _FOR_CPUS = (moves.parallel, moves.tensorize, moves.prefetch, moves.feed_from_cpu)
@@ -47,22 +50,18 @@ _CHANCE_TO_KEEP_A_REFUSED_MOVE = 0.01
 
 
 @deep_recursion()
-def random_schedule(random, pipeline, gpu, *, has_cpu=True):
-    """Only the simulator's own machine has both a GPU and a CPU."""
+def random_schedule(random, pipeline, gpu, *, has_cpu=True, start=""):
+    """Only the simulator's own machine has both a GPU and a CPU. A schedule to `start` from gets a few more moves."""
     draft = Draft(pipeline, random, gpu)
+    draft.lines = start.splitlines()
+    if start and not draft.is_sound():
+        return start
     weights = _WEIGHTS | _GPU_WEIGHTS if gpu else _WEIGHTS
     weights = {move: weight for move, weight in weights.items() if has_cpu or move not in _FOR_CPUS}
     # A few favourites, so that rare moves meet too.
     weights = weights | dict.fromkeys(random.sample(list(weights), 3), 20) | {moves.reckless: 1}
-    opening = [
-        (moves.block_tiles if stage.reduction and random.random() < 0.3 else moves.launch, stage.name)
-        for stage in pipeline.stages
-        if gpu and stage.results
-    ]
-    opening += [(moves.tensorize, stage.name) for stage in pipeline.stages if has_cpu and random.random() < 0.7]
-    # Later on, few stages are still plain enough to be inlined.
-    opening += [(moves.inline, stage.name) for stage in pipeline.stages if not stage.results and random.random() < 0.08]
-    length = random.randint(3, 14) + 6 * gpu
+    opening = [] if start else _opening(random, pipeline.stages, gpu, has_cpu)
+    length = len(draft.lines) + random.randint(1, 4) if start else random.randint(3, 14) + 6 * gpu
     for _ in range(60 if pipeline.stages else 0):
         if opening:
             move, stage = opening.pop()
@@ -74,6 +73,20 @@ def random_schedule(random, pipeline, gpu, *, has_cpu=True):
         if not _attempt(draft, move, stage) or len(draft.lines) >= length:
             break
     return "".join(f"{line}\n" for line in draft.lines)
+
+
+def _opening(random, stages, gpu, has_cpu):
+    """The last comes first."""
+    grids = [moves.launch] * 6 + [moves.block_tiles] * 3 + [moves.distribute]
+    opening = [
+        (random.choice(grids) if stage.reduction else moves.launch, stage.name)
+        for stage in stages
+        if gpu and stage.results
+    ]
+    opening += [(moves.tensorize, stage.name) for stage in stages if has_cpu and random.random() < 0.7]
+    # Later on, few stages are still plain enough to be inlined or absorbed.
+    opening += [(moves.inline, stage.name) for stage in stages if not stage.results and random.random() < 0.08]
+    return opening + [(moves.absorb, stage.name) for stage in stages if random.random() < 0.3]
 
 
 def _attempt(draft, move, stage):

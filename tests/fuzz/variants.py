@@ -39,7 +39,7 @@ def _is_served(case):
 def random_variants(random, case, problem, **options):
     """Some branches get the same steps, or nearly, so that their prepared tensors look alike."""
     if not case.spans:
-        return random_schedule(random, problem.pipeline, case.gpu, **options)
+        return random_schedule(random, problem.pipeline, case.gpu, start=case.schedule, **options)
     whole = case.spans | {name: (0, case.sizes[name] + 2) for name in case.symbolic if random.random() < 0.3}
     conditions = [_condition(random, whole) for _ in range(random.choice([0, 1, 2, 2, 3]))] + [{}]
     served = served_branches(problem, write_branches([(bounds, "") for bounds in conditions]))
