@@ -105,7 +105,8 @@ def test_bench_times_on_a_gpu(pycuda):  # noqa: F811
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("k.lwk", "N"),
+        ("k.lwk", "k.lwk: "),
+        ("k.lwk --size N=-2", "-2"),
         ("k.lwk --size N=2 M=10", "serves M=1..9, and not M=10"),
         ("k.lwk --size N=2 K=4", "serves K=3, and not K=4"),
         ("k.lwk --size N=2 Q=4", "has the size Q"),

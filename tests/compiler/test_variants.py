@@ -5,7 +5,6 @@ import itertools
 import random
 import re
 import struct
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from loopwright_compiler.schedule.variants import holds, share_out
 from loopwright_runtime.artifact import Artifact
 from loopwright_runtime.host import host_target
 from loopwright_runtime.native import NativeProgram
+from tests.client.support import code_blocks
 from tests.compiler.support import (
     assert_same,
     either_way,
@@ -258,7 +258,5 @@ def test_narrowed_bounds_send_every_size_where_the_conditions_do():
 
 
 def test_the_samples_in_the_manual_run(capsys):
-    page, names = (Path(__file__).parents[2] / "docs" / "ranges.md").read_text(), {}
-    for sample in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(sample, names)
+    exec("".join(code_blocks("docs/ranges.md", "python")), {})
     assert "if M == 1:" in capsys.readouterr().out

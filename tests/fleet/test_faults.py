@@ -161,7 +161,10 @@ def test_a_fleet_on_postgresql_loses_nothing(daemons, own_postgres, thorough):
     with Store(own_postgres.url) as store:
         fleet = PostgresFleet(daemons, own_postgres, store)
         ledger = fleet.ledger
-        faults = [fleet.kill_worker, fleet.kill_trial_processes] * rounds + [fleet.kill_api, fleet.crash_postgres] * rounds
+        faults = [fleet.kill_worker, fleet.kill_trial_processes] * rounds + [
+            fleet.kill_api,
+            fleet.crash_postgres,
+        ] * rounds
         fleet.random.shuffle(faults)
         faults.insert(1, fleet.pause_worker)
         for done, fault in enumerate(faults):

@@ -132,9 +132,8 @@ def test_imported_schedules_are_tried_and_revoked_kernels_are_replaced(site, rig
     assert rigged.name_of(site.store.winners.get(site.key()).schedule) == "slow"
 
     site.store.revocations.revoke_version(COMPILER_VERSION, "so is this")
-    job = ends(site, job)
-    assert job.state == "failed"
-    assert "so is this; upgrade the workers" in job.error
+    job = reaches(site, job, lambda _: not any(worker.alive for worker in site.store.workers.all()))
+    assert site.store.jobs.get(job.id).state == "queued"
 
 
 def test_an_idle_worker_checks_an_older_compilers_winner_which_outlives_a_killed_trial_process(site, rigged_worker):

@@ -22,6 +22,7 @@ ELSEWHERE = {
     ("docs/library.md", "python"): "runtime/library/test_names.py",
     ("docs/python.md", "python"): "client/test_python.py",
     ("docs/pytorch.md", "python"): "client/test_torch.py",
+    ("docs/ranges.md", "python"): "compiler/test_variants.py",
     ("docs/serving.md", "python"): "client/serving/test_locks.py",
     ("docs/serving.md", "sh"): "client/serving/test_locks.py",
 }

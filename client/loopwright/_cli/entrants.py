@@ -104,4 +104,4 @@ def _at_each_size(label: str, artifact: Artifact, flags: Flags) -> Iterator[Entr
 
 def _low_middle_high(size: Size) -> tuple[int, int, int]:
     low, high = ends(size)
-    return low, max(low, math.isqrt(max(low, 1) * high)), high
+    return low, low if low == high else math.isqrt(max(low, 1) * high), high

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from statistics import median
+from typing import Final
 
 from loopwright_runtime.artifact import Artifact
 from loopwright_tuner.parts import Probe
@@ -16,6 +17,8 @@ from loopwright_workers.trials.cores import Cores
 from loopwright_workers.trials.course import Course
 from loopwright_workers.trials.locks import lock_folder
 from loopwright_workers.trials.runner import Runner
+
+_EXPOSED: Final = Wrong("a later kernel differs from it at an element, and the reference agrees with that one")
 
 
 def compare(task: Task, artifacts: Sequence[Artifact], hints: Hints, seconds_each: float) -> list[float | Failure]:
@@ -30,7 +33,9 @@ def compare(task: Task, artifacts: Sequence[Artifact], hints: Hints, seconds_eac
         runner.wait_until_ready()
         for artifact in artifacts:
             cores.take_turn()
-            rounds = _time(runner, cores, artifact, task.generous_seconds, seconds_each)
+            while isinstance(verdict := runner.check(artifact, task.generous_seconds), Doubted):
+                results = [_EXPOSED if isinstance(result, float) else result for result in results]
+            rounds = _time(runner, cores, seconds_each) if isinstance(verdict, Passed) else verdict
             if not isinstance(rounds, list):
                 results.append(rounds)
             elif runner.winner is None:
@@ -41,12 +46,7 @@ def compare(task: Task, artifacts: Sequence[Artifact], hints: Hints, seconds_eac
     return results
 
 
-def _time(runner: Runner, cores: Cores, artifact: Artifact, limit: float, seconds: float) -> list[Measured] | Failure:
-    verdict = runner.check(artifact, limit)
-    if isinstance(verdict, Doubted):
-        return Wrong("it agrees with the reference at a point where the first kernel does not, so that one is wrong")
-    if not isinstance(verdict, Passed):
-        return verdict
+def _time(runner: Runner, cores: Cores, seconds: float) -> list[Measured] | Failure:
     rounds, deadline = list[Measured](), time.monotonic() + seconds
     while not rounds or time.monotonic() < deadline:
         outcome = runner.time(deadline - time.monotonic(), always_race=True)
