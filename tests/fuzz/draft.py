@@ -3,9 +3,9 @@
 from math import prod
 
 from loopwright_compiler.ir.expr import Const
+from loopwright_compiler.lower.gpu.threads import Threads
 from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.lower.sites import Sites
-from loopwright_compiler.lower.threads import Threads
 from loopwright_compiler.schedule.state import Schedule, Split
 from loopwright_compiler.schedule.steps import apply_schedule, apply_statement
 from loopwright_compiler.schedule.syntax import parse_schedule

@@ -8,10 +8,10 @@ from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import Buffer, Expr, Var
 from loopwright_compiler.ir.stmt import Stmt, Store, Write, block
 from loopwright_compiler.ir.walk import substituter
+from loopwright_compiler.lower.cores.teams import LANES_IN_A_ROW, MEMBER
 from loopwright_compiler.lower.loops import Guard, StageLoops
 from loopwright_compiler.lower.nest import Frontier, Nest
 from loopwright_compiler.lower.place import Place
-from loopwright_compiler.lower.teams import LANES_IN_A_ROW, MEMBER
 from loopwright_compiler.pipeline.stage import Numbering
 
 

@@ -14,9 +14,9 @@ from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import nodes, substituter
 from loopwright_compiler.language.tree import INDEX
+from loopwright_compiler.lower.cores.teams import digits_of
 from loopwright_compiler.lower.operands import by_fused_loops
 from loopwright_compiler.lower.place import Place
-from loopwright_compiler.lower.teams import digits_of
 from loopwright_compiler.pipeline.stage import Numbering, Stage
 from loopwright_compiler.schedule.numerics import require_fixed_order
 from loopwright_compiler.schedule.order import keeps_order, require_safe_order

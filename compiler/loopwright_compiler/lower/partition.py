@@ -38,7 +38,7 @@ from loopwright_compiler.ir.stmt import (
 )
 from loopwright_compiler.ir.walk import nodes
 from loopwright_compiler.language.tree import INDEX
-from loopwright_compiler.lower.barriers import holds_meeting, shared_buffers
+from loopwright_compiler.lower.gpu.barriers import holds_meeting, shared_buffers
 from loopwright_compiler.lower.tidy import facts_inside, map_inside, tidy
 from loopwright_compiler.lower.wishes import (
     agreeable,

@@ -8,11 +8,11 @@ from loopwright_compiler.ir import build
 from loopwright_compiler.ir.expr import FALSE, FAULT_FLAG, Buffer, Load, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.stmt import NOTHING, Stmt, block, free_variables, is_nothing, when
-from loopwright_compiler.lower.awaiting import await_products
-from loopwright_compiler.lower.barriers import place_barriers
 from loopwright_compiler.lower.checks import share_checks
-from loopwright_compiler.lower.copies import make_copies
-from loopwright_compiler.lower.feeding import feed_products
+from loopwright_compiler.lower.cores.awaiting import await_products
+from loopwright_compiler.lower.cores.feeding import feed_products
+from loopwright_compiler.lower.gpu.barriers import place_barriers
+from loopwright_compiler.lower.gpu.copies import make_copies
 from loopwright_compiler.lower.partition import partition, split_ranges, weight
 from loopwright_compiler.lower.program import CompilerBug, Machine, Program, Routine
 from loopwright_compiler.lower.realize import Realizer

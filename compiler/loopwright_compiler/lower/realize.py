@@ -20,28 +20,28 @@ from loopwright_compiler.ir.stmt import (
     map_children,
     when,
 )
-from loopwright_compiler.lower.boxes import tile_of
 from loopwright_compiler.lower.carrying import Carrying
 from loopwright_compiler.lower.compute import Computation
-from loopwright_compiler.lower.fragments import Fragment, own_elements
-from loopwright_compiler.lower.interleave import interleave
-from loopwright_compiler.lower.limits import require_block_within_limits, require_memory_within_limits
+from loopwright_compiler.lower.cores.fragments import Fragment, own_elements
+from loopwright_compiler.lower.cores.products import Multiplying
+from loopwright_compiler.lower.cores.teams import MEMBER
+from loopwright_compiler.lower.gpu.boxes import tile_of
+from loopwright_compiler.lower.gpu.interleave import interleave
+from loopwright_compiler.lower.gpu.limits import require_block_within_limits, require_memory_within_limits
+from loopwright_compiler.lower.gpu.overrun import overrun_fragments, overrun_tiles
+from loopwright_compiler.lower.gpu.pipelining import Pipelining
+from loopwright_compiler.lower.gpu.rings import Rings
+from loopwright_compiler.lower.gpu.threads import Threads
 from loopwright_compiler.lower.loops import StageLoops
 from loopwright_compiler.lower.nest import Nest
-from loopwright_compiler.lower.overrun import overrun_fragments, overrun_tiles
-from loopwright_compiler.lower.pipelining import Pipelining
 from loopwright_compiler.lower.place import Place
 from loopwright_compiler.lower.prefetch import prefetches
-from loopwright_compiler.lower.products import Multiplying
 from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.lower.reduce import Reducing
 from loopwright_compiler.lower.regions import Regions
 from loopwright_compiler.lower.rescaling import rescaling
-from loopwright_compiler.lower.rings import Rings
 from loopwright_compiler.lower.sites import ROOT, Sites
 from loopwright_compiler.lower.storage import View, locate_accesses
-from loopwright_compiler.lower.teams import MEMBER
-from loopwright_compiler.lower.threads import Threads
 from loopwright_compiler.lower.tidy import facts_inside
 from loopwright_compiler.lower.window import slide
 from loopwright_compiler.pipeline.stage import FIRST_LOOP_ID, Numbering, Tensor

@@ -11,10 +11,10 @@ from loopwright_compiler.ir.expr import FALSE, TRUE, ZERO, Buffer, Const, Expr, 
 from loopwright_compiler.ir.folds import combined
 from loopwright_compiler.ir.stmt import Allocate, AllReduce, For, Lanes, Scope, Stmt, Store, Write, block, when
 from loopwright_compiler.lower.compute import Computation
+from loopwright_compiler.lower.cores.teams import LANES_IN_A_ROW
 from loopwright_compiler.lower.loops import Guard, Loop
 from loopwright_compiler.lower.nest import Body, Frontier
 from loopwright_compiler.lower.place import Place
-from loopwright_compiler.lower.teams import LANES_IN_A_ROW
 from loopwright_compiler.schedule.tensorize import as_dot
 
 _MOST_ACCUMULATORS: Final = 256

@@ -6,12 +6,12 @@ from dataclasses import replace
 from loopwright_compiler.ir.expr import Var
 from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.lower.carrying import Carrying
-from loopwright_compiler.lower.fragments import from_origin
+from loopwright_compiler.lower.cores.fragments import from_origin
+from loopwright_compiler.lower.gpu.threads import Threads
 from loopwright_compiler.lower.loops import StageLoops
 from loopwright_compiler.lower.operands import is_operand, whole_tiles
 from loopwright_compiler.lower.place import Place
 from loopwright_compiler.lower.sites import Sites
-from loopwright_compiler.lower.threads import Threads
 from loopwright_compiler.pipeline.reads import cover
 from loopwright_compiler.schedule.state import Plan
 

@@ -25,10 +25,10 @@ from loopwright_compiler.ir.stmt import (
 )
 from loopwright_compiler.lower.carrying import Carrying
 from loopwright_compiler.lower.compute import Computation
+from loopwright_compiler.lower.cores.products import Multiplying
 from loopwright_compiler.lower.loops import Guard, Loop
 from loopwright_compiler.lower.nest import Body, Frontier
 from loopwright_compiler.lower.place import Place
-from loopwright_compiler.lower.products import Multiplying
 from loopwright_compiler.lower.reduce import Element, Reducing
 from loopwright_compiler.schedule.state import refusal
 

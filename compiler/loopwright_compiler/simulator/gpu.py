@@ -10,7 +10,7 @@ import numpy as np
 from loopwright_compiler.ir.expr import Buffer, Var
 from loopwright_compiler.ir.numeric import Array
 from loopwright_compiler.ir.stmt import BLOCK_INDICES, THREAD_INDICES
-from loopwright_compiler.lower.limits import MOST_LOCAL_BYTES, MOST_THREADS_ALONG_Z
+from loopwright_compiler.lower.gpu.limits import MOST_LOCAL_BYTES, MOST_THREADS_ALONG_Z
 from loopwright_compiler.simulator.bulk import Transfers
 from loopwright_compiler.simulator.copies import Copies
 from loopwright_compiler.simulator.errors import SimulationError

@@ -19,7 +19,7 @@ from loopwright_compiler.ir.matrix import (
     WaitForProducts,
 )
 from loopwright_compiler.ir.stmt import NOTHING, For, statements
-from loopwright_compiler.lower.matrix_layouts import SharedMatrix
+from loopwright_compiler.lower.cores.matrix_layouts import SharedMatrix
 from loopwright_compiler.simulator import SimulationError, lower_for_simulator
 from loopwright_runtime.dtypes import F16
 from loopwright_runtime.errors import ScheduleError

@@ -30,7 +30,7 @@ from loopwright_compiler.ir.stmt import (
     Write,
     block,
 )
-from loopwright_compiler.lower.limits import MOST_THREADS_ALONG_Z
+from loopwright_compiler.lower.gpu.limits import MOST_THREADS_ALONG_Z
 from loopwright_compiler.lower.program import CompilerBug, Program, Routine
 from loopwright_compiler.lower.tidy import facts_inside, map_inside
 from loopwright_compiler.lower.verify import violations

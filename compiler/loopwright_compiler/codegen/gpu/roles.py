@@ -37,7 +37,7 @@ from loopwright_compiler.ir.stmt import (
     statements,
     when,
 )
-from loopwright_compiler.lower.producer import with_producer
+from loopwright_compiler.lower.gpu.producer import with_producer
 from loopwright_compiler.pipeline.stage import Numbering
 from loopwright_runtime.cuda.target import MOST_REGISTERS_PER_THREAD, REGISTERS_PER_MULTIPROCESSOR, WARP
 

@@ -41,7 +41,7 @@ from loopwright_compiler.ir.stmt import (
     map_children,
     statements,
 )
-from loopwright_compiler.lower.barriers import shared_buffers
+from loopwright_compiler.lower.gpu.barriers import shared_buffers
 
 
 def may_overlap(work: Stmt) -> bool:

@@ -29,8 +29,8 @@ from loopwright_compiler.ir.stmt import (
     statements,
     when,
 )
-from loopwright_compiler.lower.productions import pruned
-from loopwright_compiler.lower.signals import Signal
+from loopwright_compiler.lower.gpu.productions import pruned
+from loopwright_compiler.lower.gpu.signals import Signal
 from loopwright_compiler.pipeline.stage import Numbering
 from loopwright_compiler.schedule.state import Plan, refusal
 from loopwright_runtime.cuda.target import MOST_THREADS_PER_BLOCK, WARP

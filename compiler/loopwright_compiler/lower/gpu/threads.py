@@ -2,9 +2,9 @@
 
 from loopwright_compiler.ir.stmt import Scope
 from loopwright_compiler.language.tree import Position
+from loopwright_compiler.lower.cores.teams import team_size
 from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.lower.sites import Sites, describe
-from loopwright_compiler.lower.teams import team_size
 from loopwright_compiler.schedule.state import Mark, Plan, Site, refusal
 
 

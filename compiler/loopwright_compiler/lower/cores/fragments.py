@@ -13,8 +13,8 @@ from loopwright_compiler.ir.matrix import ROW, TERM, Product
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.stmt import Let, Stmt, Store, expressions
 from loopwright_compiler.ir.walk import nodes, substituter
+from loopwright_compiler.lower.cores.teams import MEMBER, digits
 from loopwright_compiler.lower.storage import Indices, relocated
-from loopwright_compiler.lower.teams import MEMBER, digits
 from loopwright_compiler.lower.tidy import facts_inside, map_inside
 from loopwright_compiler.schedule.state import Fuse, Layout, Plan, Relation, Split, refusal
 from loopwright_runtime.errors import ScheduleError

@@ -16,11 +16,11 @@ from loopwright_compiler.ir.matrix import COLUMN, ROW, TERM, TERMS, Instruction,
 from loopwright_compiler.ir.stmt import Stmt
 from loopwright_compiler.ir.walk import substituter
 from loopwright_compiler.lower.compute import Computation
+from loopwright_compiler.lower.cores.ragged import RaggedBlock, or_zero
 from loopwright_compiler.lower.loops import Guard, Loop
 from loopwright_compiler.lower.nest import Frontier
 from loopwright_compiler.lower.operands import is_zero_unless, lies_in_tile
 from loopwright_compiler.lower.place import Place
-from loopwright_compiler.lower.ragged import RaggedBlock, or_zero
 from loopwright_compiler.lower.reduce import Element, Reducing
 from loopwright_compiler.schedule.state import Role, refusal
 from loopwright_compiler.schedule.teams import half_factors

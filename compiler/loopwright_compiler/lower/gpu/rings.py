@@ -24,10 +24,10 @@ from loopwright_compiler.ir.stmt import (
     map_children,
     statements,
 )
-from loopwright_compiler.lower.boxes import Boxes, Tile
-from loopwright_compiler.lower.producer import Producer
-from loopwright_compiler.lower.productions import only, without
-from loopwright_compiler.lower.signals import Signal, with_signals
+from loopwright_compiler.lower.gpu.boxes import Boxes, Tile
+from loopwright_compiler.lower.gpu.producer import Producer
+from loopwright_compiler.lower.gpu.productions import only, without
+from loopwright_compiler.lower.gpu.signals import Signal, with_signals
 from loopwright_compiler.lower.tidy import map_inside
 from loopwright_compiler.pipeline.stage import Numbering, Pipeline
 from loopwright_compiler.schedule.state import Plan

@@ -18,8 +18,8 @@ from loopwright_compiler.ir.interval import Interval
 from loopwright_compiler.ir.matrix import COLUMN, ROW, TERM, TERMS, Product
 from loopwright_compiler.ir.stmt import Allocate, AllReduce, For, Stmt, Store, Write, block, when
 from loopwright_compiler.ir.walk import substitute, substituter
+from loopwright_compiler.lower.cores.teams import LANES_IN_A_ROW, MEMBER, own_position
 from loopwright_compiler.lower.loops import Loop
-from loopwright_compiler.lower.teams import LANES_IN_A_ROW, MEMBER, own_position
 from loopwright_compiler.pipeline.stage import Numbering
 from loopwright_runtime.cuda.target import WARP
 from loopwright_runtime.dtypes import F32

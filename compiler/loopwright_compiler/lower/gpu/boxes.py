@@ -13,7 +13,7 @@ from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.intrinsic import Intrinsic
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import substitute, substituter
-from loopwright_compiler.lower.copies import load_or_zero
+from loopwright_compiler.lower.gpu.copies import load_or_zero
 from loopwright_compiler.lower.program import Machine
 from loopwright_compiler.lower.storage import View
 from loopwright_compiler.lower.tidy import facts_inside

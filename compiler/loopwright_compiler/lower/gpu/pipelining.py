@@ -31,11 +31,11 @@ from loopwright_compiler.ir.stmt import (
     when,
 )
 from loopwright_compiler.ir.walk import substituter
-from loopwright_compiler.lower.awaiting import may_overlap
-from loopwright_compiler.lower.copies import can_be_copies
-from loopwright_compiler.lower.productions import only, without
-from loopwright_compiler.lower.rings import Rings
-from loopwright_compiler.lower.staging import Staged, staged
+from loopwright_compiler.lower.cores.awaiting import may_overlap
+from loopwright_compiler.lower.gpu.copies import can_be_copies
+from loopwright_compiler.lower.gpu.productions import only, without
+from loopwright_compiler.lower.gpu.rings import Rings
+from loopwright_compiler.lower.gpu.staging import Staged, staged
 from loopwright_compiler.lower.storage import relocated
 from loopwright_compiler.lower.tidy import rewritten
 from loopwright_compiler.pipeline.stage import Numbering

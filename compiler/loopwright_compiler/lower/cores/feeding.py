@@ -25,8 +25,8 @@ from loopwright_compiler.ir.stmt import (
     statements,
 )
 from loopwright_compiler.ir.walk import rewriter, substitute
-from loopwright_compiler.lower.matrix_layouts import CHUNK, SharedMatrix, blended
-from loopwright_compiler.lower.teams import MEMBER
+from loopwright_compiler.lower.cores.matrix_layouts import CHUNK, SharedMatrix, blended
+from loopwright_compiler.lower.cores.teams import MEMBER
 from loopwright_compiler.lower.tidy import facts_inside, map_inside
 from loopwright_compiler.pipeline.stage import Numbering
 from loopwright_compiler.schedule.state import refusal

@@ -1,0 +1,1 @@
+"""Tensor cores: tiles dealt out to teams, and the products that they run."""

@@ -1,0 +1,1 @@
+"""What only a launch needs: threads, barriers, and the pipelines that fill shared memory."""
