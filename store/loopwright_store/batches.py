@@ -1,6 +1,5 @@
 """Many jobs at once: all of them or none, and none that has been done before."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +7,9 @@ from dataclasses import dataclass
 from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
-from loopwright_store import jobs
+from loopwright_store import jobs, workers
 from loopwright_store.database import Database
+from loopwright_store.key import Hardware, Key
 from loopwright_store.models.jobs import JobRow
 from loopwright_store.models.kernels import KeyRow
 from loopwright_store.records import LIVE_STATES, Job, JobRequest
@@ -29,15 +29,15 @@ class Batches:
         """
         with self._database.write() as session:
             known, rows, added = _usable_jobs(session, requests), [], 0
+            fleet = workers.known_hardware(session)
             for request in requests:
                 others = known[request.key.problem]
-                row = _stand_in(request, [other for other in others if _is_equal(other, request)], again)
-                if row is None:
+                equals = [row for row in others if jobs.has_hints_of(row, request) and _is_for(row, request.key, fleet)]
+                if (row := _stand_in(request, equals, again)) is None:
                     row, added = jobs.submit(session, request, most_queued), added + 1
                     others.insert(0, row)
                 elif row.state in LIVE_STATES:
-                    row.budget_seconds = max(row.budget_seconds, request.budget_seconds)
-                    jobs.hasten(session, row, jobs.bounded(request.priority))
+                    jobs.share(session, row, request)
                 rows.append(row)
             return [jobs.job_record(row) for row in rows], added
 
@@ -55,13 +55,12 @@ def _usable_jobs(session: Session, requests: Sequence[JobRequest]) -> dict[str, 
     return found
 
 
-def _is_equal(row: JobRow, request: JobRequest) -> bool:
-    """Either key may be open: what `cpu` means changes as workers come and go."""
+def _is_for(row: JobRow, wanted: Key, fleet: Sequence[Hardware]) -> bool:
+    """A key is open while no worker lives. It then means those that are gone, or else whatever has run its job."""
     key = row.key.value(None)
-    sample = None if request.inputs is None else hashlib.sha256(request.inputs).hexdigest()
-    ranges = {name: tuple(bounds) for name, bounds in row.ranges.items()}
-    has_its_hints = (ranges, row.sample, row.search) == (request.ranges, sample, request.search)
-    return has_its_hints and (request.key.could_become(key) or key.could_become(request.key))
+    if meanings := [wanted.settled_by(hardware) for hardware in fleet if wanted.fits(hardware)]:
+        return key in (wanted, *meanings)
+    return key == wanted or (row.attempt > 0 and wanted.could_become(key))
 
 
 def _stand_in(request: JobRequest, equals: Sequence[JobRow], again: bool) -> JobRow | None:

@@ -103,11 +103,8 @@ def submit(session: Session, request: JobRequest, most_queued: int | None = None
     sample = _sample_digest(request)
     request_digest = _request_digest(key, request.ranges, sample, request.search, request.starts)
     priority = bounded(request.priority)
-    weights = {name: sorted(pairs.items()) for name, pairs in request.weights.items()}
     if row := _live_job(session, request_digest):
-        row.budget_seconds = max(row.budget_seconds, request.budget_seconds)
-        row.weights = {**row.weights, **weights}
-        hasten(session, row, priority)
+        share(session, row, request)
         return row
     if most_queued is not None and _count_queued(session, request.owner) >= most_queued:
         raise QueueFullError(f"the limit of {most_queued} queued jobs is reached; wait for some, or cancel them")
@@ -135,7 +132,7 @@ def submit(session: Session, request: JobRequest, most_queued: int | None = None
         name=request.name or operator.name,
         source=request.source,
         search=dict(request.search),
-        weights=weights,
+        weights=_stored_weights(request),
         owner=request.owner,
         starts=list(request.starts),
         failures={},
@@ -146,6 +143,19 @@ def submit(session: Session, request: JobRequest, most_queued: int | None = None
     session.flush()
     turns.move(session, row, "queued")
     return row
+
+
+def share(session: Session, row: JobRow, request: JobRequest) -> None:
+    """Have a live job, whose row is locked, serve this request too."""
+    row.budget_seconds = max(row.budget_seconds, request.budget_seconds)
+    row.weights = {**row.weights, **_stored_weights(request)}
+    hasten(session, row, bounded(request.priority))
+
+
+def has_hints_of(row: JobRow, request: JobRequest) -> bool:
+    """The same ranges of values, sample inputs and settings of the search."""
+    ranges = {name: list(bounds) for name, bounds in request.ranges.items()}
+    return (row.ranges, row.sample, row.search) == (ranges, _sample_digest(request), request.search)
 
 
 def bounded(priority: int) -> int:
@@ -165,9 +175,11 @@ def is_open_for(hardware: Hardware) -> ColumnElement[bool]:
     return and_(JobRow.state == "queued", JobRow.queue.is_(None), fits)
 
 
-def settle(session: Session, hardware: Hardware) -> None:
-    """Give this hardware to every job whose key is open and fits it."""
+def settle(session: Session, hardware: Hardware, job_id: str | None = None) -> None:
+    """Give this hardware to every job whose key is open and fits it; or, with `job_id`, to that job only."""
     waiting = select(JobRow).join(KeyRow).where(is_open_for(hardware)).order_by(*TURN)
+    if job_id is not None:
+        waiting = waiting.where(JobRow.id == job_id)
     for row in session.scalars(waiting.with_for_update(of=JobRow)).all():
         key = row.key.value(row.chip).settled_by(hardware)
         row.key = keys.intern(session, key)
@@ -223,6 +235,10 @@ def _has_winner(session: Session, key: KeyRow) -> bool:
 
 def _count_queued(session: Session, owner: str | None) -> int:
     return session.scalars(select(func.count()).where(JobRow.owner == owner, JobRow.state == "queued")).one()
+
+
+def _stored_weights(request: JobRequest) -> dict[str, list[tuple[int, float]]]:
+    return {name: sorted(pairs.items()) for name, pairs in request.weights.items()}
 
 
 def _sample_digest(request: JobRequest) -> str | None:

@@ -1,6 +1,5 @@
 """The job that answers a miss. One is queued only if no other is worth waiting for, or has just failed."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Final, TypeAlias
@@ -102,7 +101,7 @@ def _answering_job(session: Session, request: JobRequest, retry_seconds: float, 
         row
         for row in rows
         if row.state in ends
-        and _has_hints_of(row, request)
+        and jobs.has_hints_of(row, request)  # Others may be just what a failed job lacked.
         # A range that someone submitted may have failed for its breadth alone.
         and (key_of[row.key_id].sizes == key.sizes or row.id in of_misses)
     ]
@@ -127,13 +126,6 @@ def _failed_for_its_breadth(session: Session, row: JobRow, key: Key) -> bool:
     rows = session.execute(query.order_by(JobRow.serial.desc()))
     ends = [state for widened, state in rows if not widened and state in ("succeeded", "failed")]
     return ends[:1] == ["succeeded"]
-
-
-def _has_hints_of(row: JobRow, request: JobRequest) -> bool:
-    """Other ranges of values, inputs or settings may be just what a failed job lacked."""
-    sample = None if request.inputs is None else hashlib.sha256(request.inputs).hexdigest()
-    ranges = {name: list(bounds) for name, bounds in request.ranges.items()}
-    return (row.ranges, row.sample, row.search) == (ranges, sample, request.search)
 
 
 def _earlier_misses(session: Session, key: Key) -> list[EarlierMiss]:

@@ -47,7 +47,8 @@ class Queue:
         if not any(self._look(hardware)):
             return None
         with self._database.write() as session:
-            _tidy(session, hardware)
+            # Whoever names a job is no worker: any other job that it settled could wait for its hardware for ever.
+            _tidy(session, hardware, job_id)
             return _claim(session, hardware, worker, job_id, lease_seconds)
 
     def give_way(
@@ -210,9 +211,9 @@ def _survey(kind: type[Database], hardware: Hardware) -> Select[bool, str]:
     return select(or_(expired.exists(), unsettled.exists()), head.scalar_subquery())
 
 
-def _tidy(session: Session, hardware: Hardware) -> None:
+def _tidy(session: Session, hardware: Hardware, job_id: str | None = None) -> None:
     _take_back_expired(session)
-    jobs.settle(session, hardware)
+    jobs.settle(session, hardware, job_id)
 
 
 def _take_back_expired(session: Session) -> None:

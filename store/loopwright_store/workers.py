@@ -71,6 +71,13 @@ class Workers:
             return tuple(_record(row, time, job_of.get(row.id)) for row in rows)
 
 
+def known_hardware(session: Session) -> list[Hardware]:
+    """Of the living workers, and of those that are gone."""
+    return [
+        Hardware(*row) for row in session.execute(select(WorkerRow.isa, WorkerRow.chip, WorkerRow.threads).distinct())
+    ]
+
+
 def touch(session: Session, worker_id: str) -> bool:
     row = session.get(WorkerRow, worker_id, with_for_update=True)
     if row is not None:

@@ -53,7 +53,8 @@ def submitted(*arguments, code=0):
 def finish(service, n):
     """As a worker that takes the queued job, whose key may still be open."""
     here = host_target()
-    service.store.queue.claim(Hardware(here.isa.name, here.chip, here.threads), job_id="none")
+    workers = service.store.workers
+    workers.retire(workers.register(Hardware(here.isa.name, here.chip, here.threads)).id)
     return service.publish(key(n))
 
 
