@@ -134,7 +134,7 @@ def test_operators_unlike_the_examples(name):
 
 
 def test_a_step_that_a_rule_gets_wrong_is_refused_when_the_schedule_is_built(monkeypatch):
-    monkeypatch.setattr("loopwright_tuner.sketch.inline_cheap_stages", lambda draft: draft.apply("C.inline()"))
+    monkeypatch.setattr("loopwright_tuner.sketch.inline_cheap_stages", lambda draft, **_: draft.apply("C.inline()"))
     problem = example_problem("matmul", ODD_SIZES["matmul"])
     schedule = default_schedule(problem, HOST)
     with pytest.raises(ScheduleError, match="C is a result"):

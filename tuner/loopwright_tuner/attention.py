@@ -141,7 +141,7 @@ def attention_ending_in(schedule: Schedule, name: str) -> Attention | None:
         if product.name in trial.schedule.plans:
             trial.absorb(product.name)
     softmax = softmax_in(trial.schedule, trial.schedule.plans[host])
-    return softmax and _around(trial, softmax)
+    return _around(trial, softmax) if softmax else None
 
 
 def _follows_exp(schedule: Schedule, name: str) -> bool:

@@ -110,8 +110,8 @@ class Finder:
 
 
 def _masked(choice: Conditional, is_then: bool, value: Expr, otherwise: float) -> Expr:
-    branches = value, Constant(otherwise, value.dtype)
-    return Conditional(choice.condition, *(branches if is_then else branches[::-1]), value.dtype)
+    rest = Constant(otherwise, value.dtype)
+    return Conditional(choice.condition, value if is_then else rest, rest if is_then else value, value.dtype)
 
 
 def _deviation(cast: Cast) -> Expr:

@@ -50,7 +50,9 @@ def write_attentions(draft: Draft, target: GpuTarget, taken: Set[str]) -> set[st
         if not attention or attention.column is None or attention.is_constant or attention.stages & {*written, *taken}:
             continue
         launch = _Launch(draft, attention, attention.column, target)
-        if (options := launch.options()) and draft.choose(name, "online", [True, False], 3):
+        options = launch.options()
+        is_online = draft.choose(name, "online", [True, False] if options else [False], 3)
+        if is_online:
             written |= launch.write(options)
     return written
 

@@ -1,8 +1,8 @@
 """Derives a GPU schedule from an operator's structure, asking a chooser wherever the hardware model may be wrong.
 
-Attention and products of 16-bit matrices go to the tensor cores. The other stages are taken from the results backward.
-Each that no launch has taken in yet starts one: a tiled launch if its threads gain from sharing what they read, and
-otherwise a sweep through its rows.
+Attention and products of 16-bit matrices go to the tensor cores, and any other attention is one launch without them.
+The other stages are taken from the results backward. Each that no launch has taken in yet starts one: a tiled launch if
+its threads gain from sharing what they read, and otherwise a sweep through its rows.
 """
 
 from typing import Final
@@ -13,6 +13,7 @@ from loopwright_tuner.draft import Draft
 from loopwright_tuner.gpu.cores import Cores, absorb_epilogue, find_products
 from loopwright_tuner.gpu.fused import Fused, find_chains, fitting_chain
 from loopwright_tuner.gpu.groups import Group, Member
+from loopwright_tuner.gpu.online import write_attentions
 from loopwright_tuner.gpu.products import product_of
 from loopwright_tuner.gpu.reads import contiguous_loop, count_of, length_of, reads_by_buffer, stride
 from loopwright_tuner.gpu.rewrites import can_be_staged, copy_to_shared, factor_across_blocks, stage_contractions
@@ -31,11 +32,12 @@ def write_gpu_schedule(draft: Draft, target: GpuTarget) -> None:
     chains = {chain.mixing.profile.stage.name: chain for chain in find_chains(draft, target)}
     chained = {name for host, chain in chains.items() for name in (host, *chain.members)}
     products = find_products(draft, target, chained)
-    factor_across_blocks(draft, target, {*chained, *products})
-    contractions = stage_contractions(draft, {*chained, *products})
-    kept = chained.union(*contractions.values())
+    written = write_attentions(draft, target, {*chained, *products})
+    factor_across_blocks(draft, target, {*chained, *products, *written})
+    contractions = stage_contractions(draft, {*chained, *products, *written})
+    kept = chained.union(written, *contractions.values())
     inline_cheap_stages(draft, _INSTRUCTIONS_TO_STORE, to_guard=1, kept=kept)
-    products, written = [absorb_epilogue(draft, name, kept) for name in products], set[str]()
+    products = [absorb_epilogue(draft, name, kept) for name in products]
     # Inlining may have changed how their factors are read, so each is looked at again.
     for name in chains:
         if chain := fitting_chain(draft, name, target):
