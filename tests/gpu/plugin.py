@@ -35,6 +35,10 @@ def pytest_sessionstart(session):
         raise pytest.UsageError(f"these tests need an NVIDIA GPU, but the driver finds none (cuInit gave {status})")
 
 
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path.name == "test_cute.py" and not config.getoption("cutlass") else None
+
+
 def pytest_collection_modifyitems(config, items):
     def suits_hardware(item):
         return "gpu" in item.fixturenames and "mock_gpu" not in item.fixturenames

@@ -1,4 +1,4 @@
-"""Holds the emulator's tensor cores against NVIDIA's own layouts. `nvcc` takes a minute, so this needs `--cutlass`."""
+"""Holds the emulator's tensor cores against NVIDIA's own layouts. It is collected only with `--cutlass`."""
 
 import ctypes
 import re
@@ -19,7 +19,7 @@ MOST_DYNAMIC_SHARED_BYTES, FLOAT16, SHARED_BYTES = 8, 6, 49 << 10
 @pytest.fixture(scope="module")
 def text(pytestconfig):
     if not (headers := pytestconfig.getoption("cutlass")):
-        pytest.skip("needs CUDA's nvcc, and CUTLASS's headers in --cutlass")
+        pytest.fail("give CUTLASS's include folder as --cutlass")
     options = ["-std=c++17", "-arch=sm_90a", "-ptx", "-DNDEBUG", "--expt-relaxed-constexpr", "-o", "/dev/stdout"]
     source = Path(__file__).with_name("cute_kernels.cu")
     compiled = subprocess.check_output(["nvcc", *options, "-I", headers, source], text=True)

@@ -78,9 +78,10 @@ def multiplied(cuda, name, pattern=None, replacement=""):
 
 
 COPIED, PRODUCED = "wgmma matmul", "wgmma matmul with a producer"
+LOADED = "mma matmul with a producer"
 
 
-@pytest.mark.parametrize("name", ["mma matmul", COPIED, PRODUCED])
+@pytest.mark.parametrize("name", ["mma matmul", COPIED, PRODUCED, LOADED])
 def test_the_kernels_are_right_as_they_are(cuda, mock_gpu, name):
     assert np.array_equal(*multiplied(cuda, name))
 
@@ -94,6 +95,7 @@ def test_the_kernels_are_right_as_they_are(cuda, mock_gpu, name):
         (COPIED, r"wgmma\.commit_group.*?;", "", "nothing has waited for a wgmma"),
         (COPIED, r"wgmma\.wait_group.*?;", "", "nothing has waited for a wgmma"),
         (COPIED, r"(\.target sm_90)a", r"\1", "needs sm_90a"),
+        (LOADED, r"fence\.proxy.*?;", "", "no proxy fence orders the read"),
         (PRODUCED, r"mbarrier\.init.*?;", "", "no mbarrier is initialised"),
         (PRODUCED, r"mbarrier\.try_wait\S+\s+([%\w]+).*?;", r"setp.eq.u32 \1, 0, 0;", "shared byte"),
         (PRODUCED, r"mbarrier\.arrive\.shared.*?;", "", "a deadlock"),

@@ -151,9 +151,10 @@ class FenceRegisters(Intrinsic):
 
 @dataclass(frozen=True, slots=True)
 class FenceShared(Intrinsic):
-    """`fence.proxy.async`: makes this thread's finished writes to shared memory visible to asynchronous products.
+    """`fence.proxy.async`: orders this thread's accesses to shared memory before asynchronous ones that follow.
 
-    Bulk copies need none. Products that other threads start need a barrier after it.
+    Those are a product's read of what it wrote, and a bulk copy's write over what it read. If another thread starts
+    them, a barrier or a release must come after the fence.
     """
 
     def describe(self, text: Callable[[Expr], str]) -> str:

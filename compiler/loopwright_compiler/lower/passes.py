@@ -13,6 +13,7 @@ from loopwright_compiler.lower.cores.awaiting import await_products
 from loopwright_compiler.lower.cores.feeding import feed_products
 from loopwright_compiler.lower.gpu.barriers import place_barriers
 from loopwright_compiler.lower.gpu.copies import make_copies
+from loopwright_compiler.lower.gpu.fences import place_fences
 from loopwright_compiler.lower.partition import partition, split_ranges, weight
 from loopwright_compiler.lower.program import CompilerBug, Machine, Program, Routine
 from loopwright_compiler.lower.realize import Realizer
@@ -38,6 +39,7 @@ PASSES: Final[tuple[Pass, ...]] = (
     make_copies,  # When the guards that are left show which lanes go together.
     feed_products,  # When the runs of products are whole, and the barriers between them stand.
     await_products,
+    place_fences,  # When it is known which operands the threads read for themselves.
 )
 
 MOST_UNROLLED_OPERATIONS: Final = 100_000

@@ -14,7 +14,7 @@ import numpy as np
 from loopwright_compiler.ir.bulk import LONGEST_SIDE, MOST_DIMENSIONS, ROW_ALIGNMENT, TensorMap
 from loopwright_compiler.ir.numeric import Array
 from loopwright_compiler.simulator.errors import SimulationError
-from loopwright_compiler.simulator.frame import Frame
+from loopwright_compiler.simulator.frame import THREAD, Frame
 from loopwright_compiler.simulator.hazards import Products
 from loopwright_compiler.simulator.memory import Memory
 from loopwright_compiler.simulator.races import Watch
@@ -57,11 +57,30 @@ class Transfers:
         self._barriers: dict[Place, _Barrier] = {}
         self._producers: dict[int, Iterator[Place]] = {}
         self._held: dict[int, Place | None] = {}
+        self._targets: list[Memory] = []
         self.is_apart = False
         """Whether it is a producer that is running."""
 
     def initialize(self, place: Place, arrivals: int) -> None:
         self._barriers[place] = _Barrier(arrivals, arrivals)
+
+    def fence(self, frame: Frame) -> None:
+        """Only now are these threads' reads over for a copy, so a barrier must still come between."""
+        for memory in self._targets:
+            if not memory.unfenced:
+                continue
+            threads, positions = map(np.concatenate, zip(*memory.unfenced, strict=True))
+            ends = np.isin(threads, frame[THREAD])
+            memory.note_use(frame.pick(np.searchsorted(frame[THREAD], threads[ends])), positions[ends])
+            memory.unfenced = [] if ends.all() else [(threads[~ends], positions[~ends])]
+
+    def _require_fenced(self, memory: Memory, positions: Array) -> None:
+        if memory.unfenced is None:
+            memory.unfenced = []
+            self._targets.append(memory)
+        for _, read in memory.unfenced:
+            for position in read[(read >= positions.min()) & (read <= positions.max())][:1]:
+                raise memory.error(position, "is overwritten by a bulk copy with no fence since a thread read it")
 
     def start_producer(self, block: int, producer: Iterator[Place]) -> None:
         self._producers[block] = producer
@@ -128,6 +147,7 @@ class Transfers:
             if self.is_apart:  # The block's barriers say nothing of a producer.
                 memory.watches = tuple([guard for guard in memory.watches if not isinstance(guard, Watch)])
             memory.note_write(frame.pick(np.zeros(len(positions), np.int64)), positions)
+            self._require_fenced(memory, positions)
             memory.put(positions, *_values(transfer))
             if memory.in_flight is None:
                 memory.in_flight = np.zeros(len(memory.data), bool)

@@ -19,6 +19,7 @@ Value: TypeAlias = Any
 """An array with an element for each lane, or a scalar that holds in all of them. A scalar index is a Python int."""
 
 STORING: Final = "the lane of a speculative store"
+THREAD: Final = "the thread"
 
 
 class Memories(dict[Buffer, "Memory"]):

@@ -14,7 +14,7 @@ from loopwright_compiler.lower.gpu.limits import MOST_LOCAL_BYTES, MOST_THREADS_
 from loopwright_compiler.simulator.bulk import Transfers
 from loopwright_compiler.simulator.copies import Copies
 from loopwright_compiler.simulator.errors import SimulationError
-from loopwright_compiler.simulator.frame import Frame, Value
+from loopwright_compiler.simulator.frame import THREAD, Frame, Value
 from loopwright_compiler.simulator.hazards import Products
 from loopwright_compiler.simulator.memory import Memory
 from loopwright_compiler.simulator.races import ERA, Watch
@@ -27,9 +27,8 @@ MOST_SHARED_BYTES: Final = 227 << 10
 _LANES_AT_ONCE: Final = 8192
 _BYTES_AT_ONCE: Final = 32 << 20
 
-# Keys of a launch's frames: the batch, and the lane's thread and block, each numbered within that batch.
+# Keys of a launch's frames: the batch, and the lane's block, which like its THREAD is numbered within that batch.
 BATCH: Final = "the launch"
-THREAD: Final = "the thread"
 BLOCK: Final = "the block"
 
 

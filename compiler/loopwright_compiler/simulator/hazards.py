@@ -139,7 +139,7 @@ class Products:
             if ends.any():
                 np.subtract.at(self._users(use.memory), use.positions[ends], np.int32(1))
                 if use.memory in self._shared:
-                    use.memory.note_read(frame.pick(lanes[use.threads[ends]]), use.positions[ends])
+                    use.memory.note_use(frame.pick(lanes[use.threads[ends]]), use.positions[ends])
             if (stays := ~ends).any():
                 rest = replace(use, positions=use.positions[stays], threads=use.threads[stays])
                 self._uses.append(replace(rest, groups=use.groups[stays]))

@@ -25,7 +25,7 @@ def executor(statement: Intrinsic, evaluator: Evaluator) -> Execute:
         case LoadMatrices():
             return matrices.load_matrices(statement, evaluator)
         case FenceShared():
-            return lambda frame: frame[BATCH].products.fence_shared(frame)
+            return _fence_shared
         case FenceRegisters():
             return _by_groups_of_warps("a fence of registers", Products.fence_registers)
         case CommitProducts():
@@ -41,6 +41,11 @@ def executor(statement: Intrinsic, evaluator: Evaluator) -> Execute:
         case Release():
             return signals.release(statement, evaluator)
     raise TypeError(f"{statement} is not an instruction")
+
+
+def _fence_shared(frame: Frame) -> None:
+    frame[BATCH].products.fence_shared(frame)
+    frame[BATCH].transfers.fence(frame)
 
 
 def _by_groups_of_warps(meeting: str, act: Callable[[Products, Frame], None]) -> Execute:

@@ -11,8 +11,8 @@ from loopwright_compiler.ir.matrix import COLUMN, ROW, TERM, Descriptor, LoadMat
 from loopwright_compiler.ir.numeric import Array
 from loopwright_compiler.simulator.errors import SimulationError
 from loopwright_compiler.simulator.fragments import Role, described_bytes, layout, loaded_elements
-from loopwright_compiler.simulator.frame import Evaluator, Execute, Frame
-from loopwright_compiler.simulator.gpu import BATCH, BLOCK, THREAD, WARP
+from loopwright_compiler.simulator.frame import THREAD, Evaluator, Execute, Frame
+from loopwright_compiler.simulator.gpu import BATCH, BLOCK, WARP
 from loopwright_compiler.simulator.memory import Memory
 from loopwright_compiler.simulator.provenance import Sample, sample
 from loopwright_runtime.dtypes import F32
@@ -178,7 +178,7 @@ class _Matrix:
         offsets = described_bytes(self._feed, 2 * start, line, elements[TERM]) // 2
         _require_inside(memory, offsets, name)
         positions = block * memory.size + offsets
-        memory.note_read(elements, positions)
+        memory.note_use(elements, positions)
         frame[BATCH].products.use_shared(elements, memory, positions)
         return _peek(memory, positions)
 

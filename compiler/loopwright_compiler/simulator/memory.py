@@ -14,7 +14,7 @@ from numpy import ndarray
 from loopwright_compiler.ir.expr import Buffer
 from loopwright_compiler.ir.numeric import Array
 from loopwright_compiler.simulator.errors import SimulationError
-from loopwright_compiler.simulator.frame import STORING, Frame, Value
+from loopwright_compiler.simulator.frame import STORING, THREAD, Frame, Value
 from loopwright_compiler.simulator.races import Guard, Race, Watch
 
 _UNSIGNED: Final = np.dtype(np.uint64)
@@ -26,10 +26,8 @@ class Memory:
 
     `written` says which elements hold a value. It is None for an input, which has them all and takes no more.
     `in_flight` says which of them an asynchronous copy has yet to deliver. Fragments keep the `marks` of what was
-    put in them: see `provenance`.
+    put in them: see `provenance`. Where bulk copies land, `unfenced` are the reads that no fence has followed.
     """
-
-    __slots__ = ("data", "in_flight", "in_registers", "marks", "name", "owner", "shape", "size", "watches", "written")
 
     def __init__(self, name: str, shape: tuple[int, ...], data: Array, written: Array | None) -> None:
         self.name, self.shape, self.size, self.data, self.written = name, shape, math.prod(shape), data, written
@@ -37,6 +35,7 @@ class Memory:
         self.in_registers = False
         self.in_flight: Array | None = None
         self.marks: Array | None = None
+        self.unfenced: list[tuple[Array, Array]] | None = None
         self.watches: tuple[Guard, ...] = ()
 
     @staticmethod
@@ -101,6 +100,12 @@ class Memory:
         self.data[positions], self.written[positions] = values, ~is_missing
 
     def note_read(self, frame: Frame, position: Value) -> None:
+        self.note_use(frame, position)
+        if self.unfenced is not None:
+            self.unfenced.append((frame[THREAD], frame.spread(position)))
+
+    def note_use(self, frame: Frame, position: Value) -> None:
+        """A read that needs no fence after it, such as an asynchronous product's."""
         if self.in_flight is not None:
             self._require_arrived(position, "read")
         try:

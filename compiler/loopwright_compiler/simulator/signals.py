@@ -9,7 +9,7 @@ from loopwright_compiler.ir.expr import Expr, Load
 from loopwright_compiler.ir.stmt import Block, For, If, Let, Produce, Stmt, children, expressions
 from loopwright_compiler.simulator.bulk import Place, Transfer
 from loopwright_compiler.simulator.errors import SimulationError
-from loopwright_compiler.simulator.frame import Evaluator, Execute, Frame
+from loopwright_compiler.simulator.frame import THREAD, Evaluator, Execute, Frame
 from loopwright_compiler.simulator.gpu import BATCH, BLOCK, WARP
 
 
@@ -118,6 +118,10 @@ def release(statement: Release, evaluator: Evaluator) -> Execute:
     def run(frame: Frame) -> None:
         blocks, places = arrive(frame)
         warps = frame[BATCH].count_teams(frame, WARP, "a release") // len(places)
+        for memory in [frame.memories[buffer] for buffer in statement.buffers]:
+            for threads, positions in memory.unfenced or ():
+                for position in positions[np.isin(threads, frame[THREAD])][:1]:
+                    raise memory.error(position, "is released with no fence since a thread read it")
         for block, place in zip(blocks.numbers, places, strict=True):
             frame[BATCH].transfers.release(block, place, warps)
 

@@ -40,8 +40,8 @@ from loopwright_compiler.simulator.footprint import (
     matrix_buffers,
     written_buffers,
 )
-from loopwright_compiler.simulator.frame import Execute, Frame, Stray, Value
-from loopwright_compiler.simulator.gpu import BATCH, BLOCK, THREAD, Batch
+from loopwright_compiler.simulator.frame import THREAD, Execute, Frame, Stray, Value
+from loopwright_compiler.simulator.gpu import BATCH, BLOCK, Batch
 from loopwright_compiler.simulator.memory import Memory, watching
 from loopwright_compiler.simulator.provenance import carrying
 from loopwright_compiler.simulator.races import ERA, Watch

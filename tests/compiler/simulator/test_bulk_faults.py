@@ -6,8 +6,8 @@ import pytest
 
 from loopwright_compiler.ir.bulk import AwaitPhase, BulkLoad, InitializeBarriers, Release
 from loopwright_compiler.ir.expr import Const, Load
-from loopwright_compiler.ir.matrix import WaitForProducts
-from loopwright_compiler.ir.stmt import NOTHING, THREAD_INDICES, Barrier, For, If, Produce, block
+from loopwright_compiler.ir.matrix import FenceShared, WaitForProducts
+from loopwright_compiler.ir.stmt import NOTHING, THREAD_INDICES, Barrier, Block, For, If, Produce, block
 from loopwright_compiler.simulator.errors import SimulationError
 from tests.compiler.lower.bulk_schedules import HALVES, both_filled, on_tensor_cores
 from tests.compiler.lower.tiles import PRODUCT, found
@@ -58,6 +58,18 @@ def without_barriers_in_loops(loop):
     return replace(loop, body=block([p for p in loop.body.statements if p != Barrier()])) if is_steady else loop
 
 
+def fencing_one_statement_later(part):
+    if not isinstance(part, Block) or FenceShared() not in part.statements:
+        return part
+    parts, place = list(part.statements), part.statements.index(FenceShared())
+    parts.insert(place + 1, parts.pop(place))
+    return block(parts)
+
+
+def unfenced(part):
+    return NOTHING if part == FenceShared() else part
+
+
 def producing_for(change):
     def doctor(part):
         is_producer = isinstance(part, For) and found(part, BulkLoad)
@@ -89,6 +101,10 @@ FAULTS = {
         "only 16 of the 32 threads",
     ),
     "a release before the reads": ("producer", releasing_before_reading, "is read before the wait for its copy"),
+    "a release with no fence": ("producer", unfenced, "no fence since a thread read it"),
+    "a fence after the release": ("producer", fencing_one_statement_later, "no fence since a thread read it"),
+    "a refill with no fence": ("bulk", unfenced, "no fence since a thread read it"),
+    "a fence after the barrier": ("bulk", fencing_one_statement_later, "a race between threads"),
     "a refill with no barrier": ("bulk", without_barriers_in_loops, "a race between threads"),
     "no barrier after the setup": ("producer", lambda s: NOTHING if s == Barrier() else s, "full.* a race between"),
     "no setup": (

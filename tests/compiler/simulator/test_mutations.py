@@ -42,6 +42,7 @@ def attention(rows, **fill):
 
 PROGRAMS = {
     "mma matmul": matmul(MMA),
+    "mma matmul with a producer": matmul(MMA, 'pipeline(3, fill="producer")'),
     "wgmma matmul": matmul(WGMMA),
     "wgmma matmul with a producer": matmul(WGMMA, 'pipeline(3, fill="producer")'),
     "mma attention": attention(16),

@@ -112,6 +112,13 @@ static TensorMap tensor_map(Thread &t) {
     return map;
 }
 
+// Whether the toucher has passed its proxy fence of this number, and `thread` knows that.
+bool is_fenced(const Touch &touch, uint32_t fence, const Thread &thread) {
+    if (touch.phase < thread.block->first_phase) return true;
+    const std::vector<Touch> &fences = thread.block->threads[touch.thread].proxy_fences;
+    return fence < fences.size() && comes_before(fences[fence], thread, SHARED);
+}
+
 // The box goes to shared memory in 16-byte chunks, row after row. What lies outside the tensor is zeros.
 static void begin_bulk_copy(Thread &t) {
     Block &block = *t.block;
@@ -132,7 +139,11 @@ static void begin_bulk_copy(Thread &t) {
         uint32_t place = swizzled(address + at, std::max<uint32_t>(map.swizzle_bytes, 16)) - address;
         if (present) memcpy(&copy.bytes[place], reach_at(t, GLOBAL, source, present, 16, READ), present);
     }
-    for (uint32_t at = copy.offset; at < copy.offset + size; at++) block.history[at].awaited_since = block.phase;
+    for (uint32_t at = copy.offset; at < copy.offset + size; at++) {
+        if (!is_fenced(block.exposure[at].load, block.exposure[at].load_fence, t))
+            t.fault(Fault::LAUNCH_FAILED, "no proxy fence orders the read of shared byte " + std::to_string(at));
+        block.history[at].awaited_since = block.phase;
+    }
     mbarrier_at(t, 4 + map.rank).copies.push_back(std::move(copy));
     block.events++;
 }

@@ -125,11 +125,13 @@ struct History {
     uint32_t awaited_since = 0;  // The phase in which a copy to here began, until its thread waits for it.
 };
 
-// A shared byte, as `wgmma` sees it.
+// A shared byte, as `wgmma` and bulk copies see it.
 struct Exposure {
     static constexpr uint32_t NEEDS_NONE = ~0u;
     uint32_t readers = 0;
     uint32_t fence = NEEDS_NONE;  // Which of its writer's proxy fences shows it.
+    Touch load{};                 // The last read by a thread itself,
+    uint32_t load_fence = 0;      // and which of that thread's proxy fences ends it.
 };
 
 struct BulkCopy {
@@ -224,7 +226,7 @@ void require_whole_warp(Thread *warp, uint32_t members);
 void order_memory(Thread *warp, uint32_t members);
 
 // memory.cpp
-enum Access { READ, READ_CONSTANT, WRITE, ATOMIC };
+enum Access { READ, READ_CONSTANT, READ_ASYNCHRONOUS, WRITE, ATOMIC };
 bool comes_before(const Touch &touch, const Thread &thread, Space space);
 void check_for_races(Thread &thread, Space space, History *history, uint64_t offset, unsigned size, Access access);
 uint8_t *reach_at(Thread &thread, Space space, uint64_t address, unsigned size, unsigned alignment, Access access,
@@ -232,6 +234,7 @@ uint8_t *reach_at(Thread &thread, Space space, uint64_t address, unsigned size, 
 
 // bulk.cpp
 Execute bulk_copy(Statement &s);
+bool is_fenced(const Touch &touch, uint32_t fence, const Thread &thread);
 
 // Where a shared address goes in a pattern of rows that are `width` bytes long.
 inline uint32_t swizzled(uint32_t address, uint32_t width) { return address ^ (address >> 3 & (width - 16)); }

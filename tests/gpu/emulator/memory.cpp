@@ -46,6 +46,8 @@ void check_for_races(Thread &thread, Space space, History *history, uint64_t off
         if (access < WRITE) {
             if (comes_before(byte.first_read, thread, space)) byte.first_read = touch;
             else byte.last_read = touch;
+            if (space == SHARED && access == READ)
+                block.exposure[at].load = touch, block.exposure[at].load_fence = thread.proxy_fences.size();
             continue;
         }
         check(byte.first_read, " read");

@@ -135,11 +135,8 @@ static uint32_t described_chunk(uint64_t descriptor, bool is_transposed, unsigne
 
 static void require_fenced(Thread &t, uint32_t at) {
     Block &block = *t.block;
-    const Touch &write = block.history[at].write;
     uint32_t fence = block.exposure[at].fence;
-    if (write.phase < block.first_phase || fence == Exposure::NEEDS_NONE) return;
-    const std::vector<Touch> &fences = block.threads[write.thread].proxy_fences;
-    if (fence >= fences.size() || !comes_before(fences[fence], t, SHARED))
+    if (fence != Exposure::NEEDS_NONE && !is_fenced(block.history[at].write, fence, t))
         t.fault(Fault::LAUNCH_FAILED, "no proxy fence orders the write of shared byte " + std::to_string(at));
 }
 
@@ -156,7 +153,7 @@ static void read_described(Thread *warp, unsigned operand, bool is_transposed, u
         uint32_t address = is_transposed ? described_chunk(descriptor, true, (first_line + line) / 8, term)
                                          : described_chunk(descriptor, false, term / 8, first_line + line);
         uint16_t chunk[8];
-        memcpy(chunk, reach_at(*warp, SHARED, address, 16, 16, READ), 16);
+        memcpy(chunk, reach_at(*warp, SHARED, address, 16, 16, READ_ASYNCHRONOUS), 16);
         for (unsigned step = 0; step < 8; step++)
             lines[line + is_transposed * step].set(term + !is_transposed * step, warp->now->source, chunk[step]);
         uint32_t offset = warp->products.pending.back().chunks.emplace_back(address - FIRST_ADDRESS);
@@ -219,7 +216,7 @@ static void finish_products(Thread &t, uint32_t groups_to_leave) {
             if (uint32_t(t.registers[slot]) != value)
                 t.fault(Fault::LAUNCH_FAILED, "a register was overwritten while a wgmma was reading it");
         for (uint32_t offset : product.chunks) {
-            check_for_races(t, SHARED, block.history.data(), offset, 16, READ);
+            check_for_races(t, SHARED, block.history.data(), offset, 16, READ_ASYNCHRONOUS);
             for (uint32_t at = offset; at < offset + 16; at++) block.exposure[at].readers--;
         }
     }

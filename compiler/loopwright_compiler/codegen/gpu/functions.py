@@ -51,15 +51,16 @@ def _over_root(dividend: Expr, square: Expr) -> Expr:
 
 
 def quotient(dividend: Expr, divisor: Expr) -> Expr:
-    """Of any two numbers, for a result that goes on to be rounded to 16 bits. A row's divisions share most of it.
+    """Of any two numbers, correctly rounded wherever `f16` has a finite value near it that is not 0.
 
-    It is all but correctly rounded, and within 3 ulp where the dividend is too small for its remainder to be held.
+    These are the steps of the hardware's own division, which branches if something may leave the normal range.
+    Scaled to a divisor between 2^-69 and 2^88, nothing does for these quotients. A row's divisions share most steps.
     """
     size, one = absolute(divisor), build.constant(1, F32)
-    scale = where(size < 1 / _MODEST, _MODEST, where(size > _MODEST, 1 / _MODEST, one))
+    scale = where(size < 1 / _MODEST, _MODEST**2, where(size > _MODEST, 1 / _MODEST, one))
     dividend, divisor = dividend * scale, divisor * scale
     reciprocal = build.apply("rough_reciprocal", divisor)
-    refined = _refined(dividend, divisor, reciprocal)
+    refined = _refined(dividend, divisor, fma(reciprocal, fma(-divisor, reciprocal, one), reciprocal))
     # Refining would lose the sign of a zero, and make NaN of an infinity.
     return where(absolute(refined) > 0, refined, dividend * reciprocal)
 

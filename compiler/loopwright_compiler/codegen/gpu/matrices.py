@@ -29,6 +29,8 @@ from loopwright_compiler.lower.program import CompilerBug
 _SWIZZLE_MODES: Final = {0: 0, 128: 1, 64: 2, 32: 3}
 _DESCRIPTOR_UNIT: Final = 16
 """Addresses and strides count in so many bytes."""
+_OWN_ADDRESS_BITS: Final = (1 << 18) - 1
+"""Those above say which block's shared memory it is."""
 
 
 def has_products(root: Stmt) -> bool:
@@ -123,7 +125,8 @@ def _descriptor(values: ThreadValues, descriptor: Descriptor) -> Value:
     terms, offset = build.linear_parts(storage.position(descriptor.start.children) * buffer.dtype.bytes)
 
     def varying() -> Value:
-        base = function.binary("lshr", function.convert("ptrtoint", storage.pointer, "i32"), 4)
+        address = function.binary("and", function.convert("ptrtoint", storage.pointer, "i32"), _OWN_ADDRESS_BITS)
+        base = function.binary("lshr", address, 4)
         return function.binary("add", base, values.narrow(build.from_parts(terms) // _DESCRIPTOR_UNIT))
 
     constant = offset // _DESCRIPTOR_UNIT + (descriptor.leading_bytes // _DESCRIPTOR_UNIT << 16)

@@ -145,7 +145,7 @@ class ThreadValues(Values):
                 return self._on_indices(expr, list(map(self.of, operands)), INDEX)
             case Op("nonneg" | "eq", operands) if self._has_narrow_operands(expr):
                 return self._on_indices(expr, list(map(self.narrow, operands)), I32)
-            case Op("cast", (Op("div", (dividend, divisor)),)) if expr.dtype in (F16, BF16) and divisor.dtype is F32:
+            case Op("cast", (Op("div", (dividend, divisor)),)) if expr.dtype is F16 and divisor.dtype is F32:
                 if self._may_approximate and not isinstance(divisor, Const):
                     return self.of(build.cast(functions.quotient(dividend, divisor), expr.dtype))
             case Op("shuffle_xor" | "shuffle_from" as name, (value, which, count)):

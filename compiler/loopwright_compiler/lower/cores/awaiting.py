@@ -1,4 +1,4 @@
-"""Places the fences, commits and waits that asynchronous products need.
+"""Places the fences of registers, the commits and the waits that asynchronous products need.
 
 A run of products is one group, which starts behind a fence. The wait for it comes as late as possible: before the first
 statement that touches its registers or may let its shared operands change. Products that only add to the same totals
@@ -15,7 +15,6 @@ from loopwright_compiler.ir.intrinsic import Intrinsic
 from loopwright_compiler.ir.matrix import (
     CommitProducts,
     FenceRegisters,
-    FenceShared,
     LoadMatrices,
     Product,
     WaitForProducts,
@@ -26,14 +25,11 @@ from loopwright_compiler.ir.stmt import (
     AllReduce,
     Barrier,
     Block,
-    Copy,
     For,
     If,
     Launch,
     Produce,
     Stmt,
-    Store,
-    Wait,
     block,
     buffers_read,
     buffers_written,
@@ -56,12 +52,9 @@ def may_overlap(work: Stmt) -> bool:
 def await_products(root: Stmt, facts: Facts) -> Stmt:
     if not isinstance(root, Launch):
         return map_children(root, lambda child: await_products(child, facts))
-    products = [part for part in statements(root) if isinstance(part, Product) and _is_asynchronous(part)]
-    if not products:
+    if not any(map(_is_asynchronous, statements(root))):
         return root
-    described = frozenset([buffer for product in products for buffer in product.described])
-    body = _Waiting(shared_buffers(root)).finished(root.body, _IDLE)
-    return replace(root, body=_Fencing(described, root).visit(body, is_unfenced=False)[0])
+    return replace(root, body=_Waiting(shared_buffers(root)).finished(root.body, _IDLE))
 
 
 def _is_asynchronous(statement: Stmt) -> bool:
@@ -162,32 +155,3 @@ def _is_overlapping_step(body: Stmt) -> bool:
     if isinstance(body, For | If):
         return False
     return body.pending > 0 if isinstance(body, WaitForProducts) else any(map(_is_overlapping_step, children(body)))
-
-
-class _Fencing:
-    """Products read shared memory by another way than threads write it. The writer must fence before it meets them."""
-
-    def __init__(self, described: frozenset[Buffer], launch: Launch) -> None:
-        self._described = described
-        self._has_copies = any(isinstance(s, Copy) and s.target.buffer in described for s in statements(launch))
-
-    def visit(self, statement: Stmt, *, is_unfenced: bool) -> tuple[Stmt, bool]:
-        match statement:
-            case Barrier():
-                return block([FenceShared(), statement]) if is_unfenced else statement, False
-            case Store() | Copy():
-                return statement, is_unfenced or not self._described.isdisjoint(buffers_written(statement))
-            case Wait():
-                return statement, is_unfenced or self._has_copies
-            case Block(parts):
-                done: list[Stmt] = []
-                for part in parts:
-                    part, is_unfenced = self.visit(part, is_unfenced=is_unfenced)
-                    done.append(part)
-                return block(done), is_unfenced
-            case For(body=body):  # A step may follow another, and the loop may have none.
-                is_unfenced = is_unfenced or self.visit(body, is_unfenced=False)[1]
-                return replace(statement, body=self.visit(body, is_unfenced=is_unfenced)[0]), is_unfenced
-        ways = {id(child): self.visit(child, is_unfenced=is_unfenced) for child in children(statement)}
-        rebuilt = map_children(statement, lambda child: ways[id(child)][0])
-        return rebuilt, any(after for _, after in ways.values()) if ways else is_unfenced

@@ -91,7 +91,8 @@ class SharedMatrix:
 
 def unswizzled(positions: Array, ways: int) -> Array:
     """The hardware's swizzle, which is its own inverse: each line of 128 bytes exchanges its chunks by its number."""
-    return positions ^ (positions // (CHUNK * _CHUNKS_ACROSS_BANKS) % ways * CHUNK)
+    lines: Array = positions // (CHUNK * _CHUNKS_ACROSS_BANKS)
+    return positions ^ (lines % ways * CHUNK)
 
 
 def _pattern(ways: int) -> int:

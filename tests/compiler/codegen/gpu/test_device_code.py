@@ -82,7 +82,7 @@ def test_every_rounding_is_as_written():
     """
     ptx = entries(artifact_of(source, 'Y.bind(i, "threadIdx.x")\nSquare.compute_at(Y, i)', {"N": 8}))["0"]
     arithmetic = {name for name in instructions(ptx) if re.fullmatch(r"(add|sub|mul|div|sqrt|fma|ex2|rcp).*f32", name)}
-    assert arithmetic == {f"{name}.rn.f32" for name in ("add", "mul", "div", "sqrt", "fma")}
+    assert arithmetic == {f"{name}.rn.f32" for name in ("add", "sub", "mul", "div", "sqrt", "fma")}
 
 
 @pytest.mark.parametrize(("dtype", "count"), [("float32", 4), ("float16", 8), ("uint8", 16), ("float64", 2)])

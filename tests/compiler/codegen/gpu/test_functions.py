@@ -38,13 +38,17 @@ def test_fixed_numerics_keep_the_bits_of_a_cpu(gpu, name):
 
 
 @pytest.mark.parametrize("half", [F16, BF16], ids=str)
-def test_a_quotient_that_is_rounded_to_16_bits_needs_no_full_division(gpu, half):
+def test_a_quotient_in_16_bits_is_exact_and_in_f16_needs_no_branch(gpu, half):
     source = f"def f(A: f32[N], B: f32[N]) -> {half}[N]:\n    Y[i] = A[i] / B[i]\n    return Y\n"
     artifact = compile_kernel(specialize(parsed(source), {}), ON_THREADS, resolve_target("cuda"))
-    assert "div.rn" not in artifact.ptx
+    assert ("div.rn" in artifact.ptx) == (half == BF16)
     specials = [grid.ravel() for grid in np.meshgrid(special_values(F32), special_values(F32))]
     a, b = [np.concatenate([special, any_bits(F32, seed, 8000)]) for seed, special in enumerate(specials)]
     with np.errstate(all="ignore"):
         # Some quotients are of ordinary size, whatever the size of their operands.
         a, b = np.concatenate([a, b * np.random.default_rng(0).normal(size=b.size).astype(np.float32)]), np.tile(b, 2)
+        # Others lie half way between two results, where the last bit of the f32 decides.
+        below = np.random.default_rng(1).integers(0, 0x7BFF, b.size, np.uint16)
+        ties = sum((below + step).view(half.numpy).astype(np.float32) / 2 for step in (0, 1))
+        a, b = np.concatenate([a, b * ties]), np.tile(b, 2)
         assert_same(Kernel(artifact)(a, b), (a / b).astype(half.numpy))
