@@ -15,12 +15,16 @@ class Fleet:
     living: tuple[Hardware, ...]
     gone: tuple[Hardware, ...]
     """The one heard from last comes first."""
+    memories: tuple[tuple[Hardware, int], ...] = ()
+    """The bytes that each living worker offers."""
 
     @staticmethod
     def read(store: Store) -> "Fleet":
         workers = sorted(store.workers.all(), key=lambda worker: worker.heartbeat_at, reverse=True)
         living = dict.fromkeys(worker.hardware for worker in workers if worker.alive)
-        return Fleet(tuple(living), tuple(dict.fromkeys(worker.hardware for worker in workers if not worker.alive)))
+        gone = dict.fromkeys(worker.hardware for worker in workers if not worker.alive)
+        memories = tuple((worker.hardware, worker.memory_bytes) for worker in workers if worker.alive)
+        return Fleet(tuple(living), tuple(gone), memories)
 
     @staticmethod
     def recent(store: Store) -> "Fleet":
@@ -60,9 +64,11 @@ class Fleet:
     def obstacle(self, job: Job) -> str | None:
         """Why a queued job cannot start, however long it waits."""
         key = job.key
-        if job.state != "queued" or any(map(key.fits, self.living)):
+        if job.state != "queued" or any(key.fits(each) and job.memory_bytes <= room for each, room in self.memories):
             return None
         wanted = _describe(key.isa, key.threads, " or more threads")
+        if job.memory_bytes:
+            wanted += f" that can give a job {job.memory_bytes / 2**30:,.1f} GiB of memory"
         present = sorted({_describe(hardware.isa, hardware.threads) for hardware in self.living})
         return f"waiting for a worker for {wanted}; registered: {', '.join(present) or 'none'}"
 

@@ -136,6 +136,7 @@ def submit(session: Session, request: JobRequest, most_queued: int | None = None
         owner=request.owner,
         starts=list(request.starts),
         failures={},
+        memory_bytes=0,
         # Background work on a key that has a kernel, such as a large import, must not hold up other jobs.
         urgent=priority >= 0 or not _has_winner(session, key_row),
     )
@@ -222,6 +223,7 @@ def job_record(row: JobRow) -> Job:
         created_at=moment(row.created_at),
         started_at=None if row.started_at is None else moment(row.started_at),
         finished_at=None if row.finished_at is None else moment(row.finished_at),
+        memory_bytes=row.memory_bytes,
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Final
 
-from sqlalchemy import ColumnElement, Select, and_, or_, select
+from sqlalchemy import ColumnElement, Select, and_, func, or_, select
 from sqlalchemy.orm import Session
 
 from loopwright_store import jobs, leases, turns, winners, workers
@@ -44,7 +44,7 @@ class Queue:
 
         Jobs that await their first kernel come first, then those of higher priority, then the longest queued.
         """
-        if not any(self._look(hardware)):
+        if not any(self._look(hardware, worker)):
             return None
         with self._database.write() as session:
             # Whoever names a job is no worker: any other job that it settled could wait for its hardware for ever.
@@ -67,13 +67,15 @@ class Queue:
         """
 
         def is_outranked(session: Session) -> bool:
-            overdue = next_in_turn(hardware).where(JobRow.queued_at <= now(session) - patience_seconds)
+            overdue = next_in_turn(hardware, lease.job.worker).where(
+                JobRow.queued_at <= now(session) - patience_seconds
+            )
             if (other := session.scalar(overdue)) is None:
                 return False
             priority = session.scalars(select(JobRow.priority).filter_by(id=lease.job.id)).one()
             return other.urgent or other.priority > priority or (to_equals and other.priority == priority)
 
-        needs_tidying, head = self._look(hardware)
+        needs_tidying, head = self._look(hardware, lease.job.worker)
         if not needs_tidying:
             if head is None:
                 return None
@@ -160,9 +162,20 @@ class Queue:
                 _hand_back(session, row, refund_seconds)
             return job_record(row)
 
-    def _look(self, hardware: Hardware) -> tuple[bool, str | None]:
+    def require_memory(self, lease: Lease, memory_bytes: int) -> bool:
+        """Keep the job from workers with less, if any that fits it has this much, be it gone for the moment."""
+        key = lease.job.key
+        fits = WorkerRow.isa == key.isa, WorkerRow.threads >= key.threads
+        with self._database.write() as session:
+            row = leases.renew(session, lease)
+            most = session.scalar(select(func.max(WorkerRow.memory_bytes)).where(*fits)) or 0
+            if most >= memory_bytes:
+                row.memory_bytes = memory_bytes
+            return most >= memory_bytes
+
+    def _look(self, hardware: Hardware, worker: str | None) -> tuple[bool, str | None]:
         """Workers ask several times a second, beside others that are timing, so this is cheap and takes no lock."""
-        [(needs_tidying, head)] = self._database.query(_survey(type(self._database), hardware))
+        [(needs_tidying, head)] = self._database.query(_survey(type(self._database), hardware, worker))
         return needs_tidying, head
 
 
@@ -170,7 +183,7 @@ def _claim(
     session: Session, hardware: Hardware, worker: str | None, job_id: str | None, seconds: float
 ) -> Lease | None:
     if job_id is None:
-        row = database_of(session).delivery.fetch(session, hardware)
+        row = database_of(session).delivery.fetch(session, hardware, worker)
     else:
         named = select(JobRow).filter_by(id=job_id, state="queued", queue=hardware.isa)
         row = session.scalar(named.with_for_update(of=JobRow))
@@ -203,11 +216,11 @@ def _has_expired(kind: type[Database]) -> ColumnElement[bool]:
 
 
 @cache
-def _survey(kind: type[Database], hardware: Hardware) -> Select[bool, str]:
+def _survey(kind: type[Database], hardware: Hardware, worker: str | None) -> Select[bool, str]:
     """Whether `_tidy` has anything to do, and which job is next. Built once, which costs more than running it."""
     expired = select(JobRow.id).where(_has_expired(kind))
     unsettled = select(JobRow.id).join(KeyRow).where(jobs.is_open_for(hardware))
-    head = next_in_turn(hardware).with_only_columns(JobRow.id, maintain_column_froms=True)
+    head = next_in_turn(hardware, worker).with_only_columns(JobRow.id, maintain_column_froms=True)
     return select(or_(expired.exists(), unsettled.exists()), head.scalar_subquery())
 
 

@@ -105,6 +105,8 @@ class Job:
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    memory_bytes: int
+    """What it needs, if a worker has left it to one that has that much. Otherwise 0."""
 
     @property
     def is_live(self) -> bool:
@@ -235,3 +237,5 @@ class Worker:
     job: str | None
     started_at: datetime
     heartbeat_at: datetime
+    memory_bytes: int
+    """The most that a job may use there."""

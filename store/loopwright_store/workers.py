@@ -23,7 +23,7 @@ SILENCE_SECONDS: Final = 20.0
 class Workers:
     _database: Database
 
-    def register(self, hardware: Hardware, worker_id: str | None = None) -> Worker:
+    def register(self, hardware: Hardware, worker_id: str | None = None, memory_bytes: int = 0) -> Worker:
         """Announce a worker, and settle the jobs that waited for one.
 
         A parent may register for its child, which then does so again under the same id.
@@ -40,6 +40,7 @@ class Workers:
                 started_at=time,
                 heartbeat_at=time,
                 expires_at=time + SILENCE_SECONDS,
+                memory_bytes=memory_bytes,
             )
             session.merge(row)
             return _record(row, time, job=None)
@@ -49,7 +50,7 @@ class Workers:
         with self._database.write_locked_rows() as session:
             known = touch(session, worker.id)
         if not known:
-            self.register(worker.hardware, worker.id)
+            self.register(worker.hardware, worker.id, worker.memory_bytes)
 
     def retire(self, worker_id: str, reason: str | None = None) -> None:
         """Mark a worker as gone. A job that it still held can be taken over at once, which counts as a lost lease.
@@ -89,4 +90,6 @@ def touch(session: Session, worker_id: str) -> bool:
 def _record(row: WorkerRow, time: float, job: str | None) -> Worker:
     hardware = Hardware(row.isa, row.chip, row.threads)
     alive = row.expires_at > time
-    return Worker(row.id, hardware, row.host, alive, job, moment(row.started_at), moment(row.heartbeat_at))
+    return Worker(
+        row.id, hardware, row.host, alive, job, moment(row.started_at), moment(row.heartbeat_at), row.memory_bytes
+    )

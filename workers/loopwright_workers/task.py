@@ -52,9 +52,13 @@ class Task:
         """More than a call of any sensible kernel takes: the limit while there is none to compare with."""
         return 2.0 + (self.problem.operations + self.problem.bytes_moved) / _SLOWEST_WORK_PER_SECOND
 
+    @property
+    def memory_bytes(self) -> int:
+        return self.problem.bytes_moved * _TENSOR_COPIES
+
     def require_memory(self) -> None:
         size = self.problem.bytes_moved
-        if size * _TENSOR_COPIES > (usable := usable_memory()):
+        if self.memory_bytes > (usable := usable_memory()):
             raise TuningError(
                 f"the inputs and results take {size / 2**30:,.1f} GiB, and checking a kernel needs {_TENSOR_COPIES} "
                 f"times that, but a job may use {usable / 2**30:,.1f} GiB of this machine's memory; use smaller sizes"

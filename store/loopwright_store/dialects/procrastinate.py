@@ -16,7 +16,7 @@ from sqlalchemy import BigInteger, ColumnElement, CursorResult, Text, cast, colu
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
-from loopwright_store.delivery import Delivery
+from loopwright_store.delivery import Delivery, is_too_large_for
 from loopwright_store.key import Hardware
 from loopwright_store.models.jobs import PRIORITY_LIMIT, JobRow
 
@@ -67,11 +67,14 @@ class Procrastinate(Delivery):
         if message != due:
             session.execute(_AMEND, {"id": row.delivery, **asdict(due)})
 
-    def fetch(self, session: Session, hardware: Hardware) -> JobRow | None:
+    def fetch(self, session: Session, hardware: Hardware, worker: str | None) -> JobRow | None:
         # Someone may have edited Procrastinate's tables. Mending the head of the line means that no job is stranded.
-        if (head := super().fetch(session, hardware)) is None:
+        if (head := super().fetch(session, hardware, worker)) is None:
             return None
         self.follow(session, head)
+        is_beyond_us = JobRow.state == "queued", JobRow.queue == hardware.isa, is_too_large_for(worker)
+        if session.scalar(select(JobRow.id).where(*is_beyond_us).limit(1)):
+            return head  # Procrastinate could not pass over that job.
         queues = [_queue(hardware.isa, threads) for threads in range(1, hardware.threads + 1)]
         while (message := _call(session, "fetch_job", queues=queues, worker_id=None).one()).id is not None:
             named = select(JobRow).filter_by(id=str(message.args.get("job")), delivery=message.id)

@@ -4,6 +4,7 @@ from typing import Any, Final
 
 from sqlalchemy import (
     JSON,
+    BigInteger,
     ForeignKey,
     Index,
     UniqueConstraint,
@@ -85,6 +86,7 @@ class JobRow(Base):
     queued_at: Mapped[float] = mapped_column(server_default="0")
     loss: Mapped[str | None]  # How the worker of this attempt ended, if that is known.
     delivery: Mapped[int | None] = mapped_column(SERIAL)  # Its id in Procrastinate.
+    memory_bytes: Mapped[int] = mapped_column(BigInteger, server_default="0")  # Set by a worker that had less.
 
     key: Mapped[KeyRow] = relationship(lazy="joined", innerjoin=True)
 
@@ -136,6 +138,7 @@ class WorkerRow(Base):
     started_at: Mapped[float]
     heartbeat_at: Mapped[float]
     expires_at: Mapped[float]
+    memory_bytes: Mapped[int] = mapped_column(BigInteger, server_default="0")
 
 
 class PeakRow(Base):

@@ -86,6 +86,7 @@ class Stint:
             if self._worker:
                 self._store.revocations.check(COMPILER_VERSION)
             task = _task(job, self._target)
+            self._leave_to_a_larger_worker(task)
             inputs = self._store.jobs.inputs(job.id)
             hints = Hints(job.ranges, {} if inputs is None else load_samples(inputs))
             validate_hints(task.problem.operator, task.problem.largest.sizes, hints)
@@ -121,6 +122,12 @@ class Stint:
         reason = job.error or self._hand_back
         self._log.info("%s %s after %d trials%s", name, job.state, job.trials, f": {reason}" if reason else "")
         return None
+
+    def _leave_to_a_larger_worker(self, task: Task) -> None:
+        """If there is none, the attempt fails, and says how much memory it lacks."""
+        is_too_large = self._worker is not None and task.memory_bytes > self._worker.memory_bytes
+        if is_too_large and self._store.queue.require_memory(self._lease, task.memory_bytes):
+            raise _HandBackError("it needs a worker with more memory")
 
     def _watch(self, status: Status) -> None:
         assert self._attempt is not None

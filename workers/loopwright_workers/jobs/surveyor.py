@@ -65,11 +65,13 @@ class Surveyor:
         if (status := process.poll()) is None:
             return
         output.seek(0)
-        last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-        if status:
-            self._give_up(threads, f"{describe_exit(status)}: {last_line}")
+        lines = output.read().decode(errors="replace").splitlines()
+        # Its libraries may print before the answer and after it.
+        answer = next((line for line in lines if line.startswith('{"basis"')), None)
+        if status or answer is None:
+            self._give_up(threads, f"{describe_exit(status)}: {''.join(lines[-1:])}")
         else:
-            found = json.loads(last_line)
+            found = json.loads(answer)
             peak = Peak(found["basis"], found["operations_per_second"], dict(found["bandwidths"]))
             self._store.peaks.add(replace(self._hardware, threads=threads), peak)
             self._due[threads] = time.monotonic() + _RETRY_SECONDS if peak.basis == "estimated" else math.inf

@@ -29,6 +29,7 @@ from loopwright_workers.jobs.outages import Outages
 from loopwright_workers.jobs.signals import stop_requests
 from loopwright_workers.jobs.stint import Stint, job_log
 from loopwright_workers.jobs.surveyor import Surveyor
+from loopwright_workers.memory import usable_memory
 from loopwright_workers.trials.cores import Cores
 from loopwright_workers.trials.rig import Rig
 from loopwright_workers.tuning.loop import Toolchain
@@ -55,7 +56,7 @@ def run_worker(
         with stop_requests(signal.SIGTERM, signal.SIGINT) as should_stop:
             outages = Outages(should_stop)
             with outages.insist(partial(Store, database_url)) as store:
-                worker = outages.insist(partial(store.workers.register, hardware, worker_id))
+                worker = outages.insist(partial(store.workers.register, hardware, worker_id, usable_memory()))
                 _log.info("takes jobs for %s, on %s", hardware.isa, _describe(target), extra={"worker": worker.id})
                 try:
                     _Shift(store, worker, target, toolchain, should_stop, outages).run()
