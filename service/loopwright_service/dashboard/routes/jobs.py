@@ -3,7 +3,7 @@
 import logging
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, get_args
 
 from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Path, Query
@@ -13,13 +13,13 @@ from pydantic import Field
 from loopwright_service import answers, limits, sources, views
 from loopwright_service.access import Reader, Submitter
 from loopwright_service.bodies import JsonRoute
-from loopwright_service.dashboard import knobs, nests, roofline, snippets
+from loopwright_service.dashboard import knobs, nests, progress, roofline, snippets
 from loopwright_service.fleet import Fleet
 from loopwright_service.problems import Refusal
 from loopwright_service.requests import Body, JobFilter
 from loopwright_service.routes.state import TheJob, TheStore
 from loopwright_service.streams import TheStream
-from loopwright_store import Job, JobRequest, Store, Trial
+from loopwright_store import Job, JobRequest, Outcome, Store, Trial
 
 _log: Final = logging.getLogger("loopwright.service")
 
@@ -55,7 +55,8 @@ def get_overview(_: Reader, job: TheJob, store: TheStore) -> dict[str, Any]:
 @router.get("/{job_id}/findings")
 def get_findings(_: Reader, job: TheJob, store: TheStore) -> dict[str, Any]:
     """The first trial of each kind of failure, and how much each knob mattered."""
-    firsts = (trial for outcome in job.failures for trial in store.trials.page(job.id, outcome=outcome, limit=1).items)
+    failures = (outcome for outcome in get_args(Outcome) if outcome in job.failures)
+    firsts = (trial for outcome in failures for trial in store.trials.page(job.id, outcome=outcome, limit=1).items)
     stages = [stage.name for stage in sources.specialized(job.source, job.key).pipeline.stages]
     return {
         "examples": {trial.result.outcome: views.trial(trial, job.source) for trial in firsts},
@@ -65,20 +66,24 @@ def get_findings(_: Reader, job: TheJob, store: TheStore) -> dict[str, Any]:
 
 @router.get("/{job_id}/best")
 def get_best(_: Reader, job: TheJob, store: TheStore) -> dict[str, Any] | None:
-    """Its `trial` is null if another job found it."""
+    """All that the page shows of it, in one piece: the page's record of the job may be older or newer."""
     if job.best is None:
         return None
     problem, artifact = sources.specialized(job.source, job.key), job.best.artifact
-    winner = next((each for each in store.winners.history(job.key) if each.artifact == artifact), None)
-    file = snippets.file_name(job.name, artifact)
+    history = store.winners.history(job.key)
+    winner = next((each for each in history if each.artifact == artifact), None)
+    file, steps = snippets.file_name(job.name, artifact), progress.steps(history, job.id, artifact)
     return {
         "artifact": artifact,
+        "schedule": sources.in_names_of(job.source, job.best.schedule),
         "winner": winner and winner.id,
+        "is_replaced": winner is not None and winner.state == "replaced",
         "found_by": winner and winner.job,
-        "trial": winner.trial if winner and winner.job == job.id else None,
+        "trial": steps[-1].trial,
+        "steps": steps,
         "file": file,
         "snippet": snippets.usage(problem, file),
-        "roofline": roofline.place(store, job.key, problem),
+        "roofline": roofline.place(store, job.key, problem, job.best.schedule),
     }
 
 

@@ -5,6 +5,7 @@ import { h } from "./lib/dom.js";
 import { readAddress } from "./lib/address.js";
 import { session } from "./lib/session.js";
 import { empty, load } from "./parts/states.js";
+import { refreshMoments } from "./parts/widgets.js";
 import { jobPage } from "./pages/job/page.js";
 import { jobsPage } from "./pages/jobs.js";
 import { kernelPage } from "./pages/kernel.js";
@@ -69,6 +70,7 @@ addEventListener("hashchange", route);
 addEventListener("unauthorized", () => {
   askForToken(session.token && "That token no longer works. Sign in with another.");
 });
+setInterval(refreshMoments, 20_000);
 signOut.onclick = () => askForToken();
 document.getElementById("skip").onclick = () => main.focus();
 

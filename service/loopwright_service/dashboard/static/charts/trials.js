@@ -11,23 +11,12 @@ const REACH = 24;
 const KEYS = { ArrowLeft: -1, ArrowRight: 1, PageUp: -50, PageDown: 50, Home: -Infinity, End: Infinity };
 
 /** A few very slow trials would squeeze the rest into a line, so those lie on the upper edge. */
-function timeRange(times, baseline) {
-  const sorted = Float64Array.from(baseline ? [...times, baseline] : times).sort();
+function timeRange(times, lines) {
+  const sorted = Float64Array.from([...times, ...lines]).sort();
   const usual = sorted[Math.floor(0.9 * (sorted.length - 1))];
-  const high = Math.max(sorted.findLast((time) => time <= 2 * usual), baseline ?? 0);
+  const high = Math.max(sorted.findLast((time) => time <= 2 * usual), ...lines);
   const room = Math.max((high / sorted[0]) ** 0.08, 1.05);
   return [sorted[0] / room, high * room];
-}
-
-/** The trials that beat all before them, for each part of a range of sizes. */
-function records(trials) {
-  const byPart = new Map();
-  for (const trial of trials.filter((each) => each.time)) {
-    if (!byPart.has(trial.part)) byPart.set(trial.part, [trial]);
-    else if (trial.time < byPart.get(trial.part).at(-1).time) byPart.get(trial.part).push(trial);
-  }
-  if (byPart.size > 1) byPart.delete(null);
-  return byPart.values();
 }
 
 export function trialChart(signal, { describe, onOpen }) {
@@ -40,7 +29,7 @@ export function trialChart(signal, { describe, onOpen }) {
 
   function draw() {
     const { clientWidth: width, clientHeight: height } = canvas;
-    const { trials, baseline, winner, seconds } = data;
+    const { trials, baseline, steps, seconds } = data;
     if (!width || !trials.length) return;
     Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
     const pen = canvas.getContext("2d");
@@ -57,7 +46,9 @@ export function trialChart(signal, { describe, onOpen }) {
     const top = MARGIN.top + (hasFailures ? FAILURE_LANE : 0);
     const unit = seconds > 7200 ? 3600 : seconds > 120 ? 60 : 1;
     const x = linearScale(0, seconds / unit, left, right);
-    const y = logScale(...(times.length ? timeRange(times, baseline) : [1, 2]), bottom, top);
+    const lines = [baseline, ...steps.map((step) => step.time)].filter(Boolean);
+    const hasTimes = times.length + lines.length > 0;
+    const y = logScale(...(hasTimes ? timeRange(times, lines) : [1, 2]), bottom, top);
     const placeOf = (trial) => [x(trial.elapsed / unit), trial.time ? Math.max(y(trial.time), top) : MARGIN.top + 2];
     places = trials.map(placeOf);
 
@@ -72,7 +63,7 @@ export function trialChart(signal, { describe, onOpen }) {
       Object.assign(pen, { fillStyle: color("muted"), textAlign }).fillText(text, ...place);
     }
 
-    for (const tick of times.length ? y.ticks(height / 45) : []) {
+    for (const tick of hasTimes ? y.ticks(height / 45) : []) {
       const level = Math.round(y(tick)) + 0.5;
       stroke("line", 1, [[left, level], [right, level]]);
       label(duration(tick), "right", left - 8, level);
@@ -96,14 +87,11 @@ export function trialChart(signal, { describe, onOpen }) {
     pen.globalAlpha = 1;
 
     if (baseline) stroke("muted", 1.25, [[left, y(baseline)], [right, y(baseline)]], [5, 4]);
-    for (const steps of records(trials)) {
+    if (steps.length) {
       const corners = steps.map(placeOf);
       stroke("accent", 2, corners.flatMap(([across, down], index) => [[across, down], [corners[index + 1]?.[0] ?? right, down]]));
-    }
-    const best = places[trials.findIndex((trial) => trial.number === winner)];
-    if (best) {
       Object.assign(pen, { fillStyle: color("good"), strokeStyle: color("surface"), lineWidth: 2 }).beginPath();
-      pen.arc(...best, 6.5, 0, 2 * Math.PI);
+      pen.arc(...corners.at(-1), 6.5, 0, 2 * Math.PI);
       pen.fill();
       pen.stroke();
     }
@@ -152,7 +140,7 @@ export function trialChart(signal, { describe, onOpen }) {
   return {
     element: h("div", { class: "chart" }, canvas, cursor, tip),
 
-    /** `baseline` is the default's time, `winner` a trial's number, and `seconds` the length of the axis. */
+    /** `baseline` is the default's time, `steps` are the best kernels in turn, and `seconds` the length of the axis. */
     show(next) {
       data = next;
       draw();

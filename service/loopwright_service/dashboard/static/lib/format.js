@@ -20,6 +20,14 @@ export function span(seconds) {
   return seconds < 172_800 ? `${Number((seconds / 3600).toFixed(1))}\u00a0h` : `${Math.round(seconds / 86_400)}\u00a0days`;
 }
 
+export function ago(text) {
+  const date = new Date(text);
+  const seconds = (Date.now() - date) / 1000;
+  if (seconds < 60) return "just now";
+  if (seconds < 600) return `${Math.floor(seconds / 60)}\u00a0min ago`;
+  return seconds < 172_800 ? `${span(seconds)} ago` : date.toLocaleDateString();
+}
+
 export function metric(value, unit) {
   return scaled(value, [[1e15, "P"], [1e12, "T"], [1e9, "G"], [1e6, "M"], [1e3, "k"], [1, ""]]) + unit;
 }

@@ -3,9 +3,9 @@
 import { here, withQuery } from "../lib/address.js";
 import { h, update } from "../lib/dom.js";
 import { count, duration, isGain, number, span, times } from "../lib/format.js";
-import { follow } from "../lib/stream.js";
 import { filters } from "../parts/filters.js";
-import { empty, failed, loading } from "../parts/states.js";
+import { liveList } from "../parts/listing.js";
+import { empty } from "../parts/states.js";
 import { badge, bar, hardware, heading, moment, named, pager, table, toneOf } from "../parts/widgets.js";
 import { speedUp } from "./job/facts.js";
 
@@ -57,30 +57,23 @@ function listing({ items, next, states }, query) {
 export function jobsPage(root, { query, signal }) {
   const links = h("nav", { class: "segments", "aria-label": "State" });
   const controls = filters(signal, links);
-  const list = h("div", { class: "card flush" });
+  const list = liveList(signal);
   const explanation = "Each searches for the fastest correct kernel for one operator. Speed-ups are over the untuned default.";
   root.append(
     heading("Jobs", explanation, h("a", { class: "button primary", href: "#/new" }, "New job")),
     controls.element,
-    list,
+    list.element,
   );
-  let following, counts;
+  let counts;
 
   function show(query) {
-    following?.abort();
-    following = new AbortController();
     controls.show(query);
     update(links, stateLinks(query.state, counts));
-    if (!list.hasChildNodes()) update(list, loading());
     const { state, name, target, cursor } = query;
-    let hasArrived = false;
-    follow(withQuery("ui/jobs", { state, name, target, cursor, limit: PAGE_JOBS }), AbortSignal.any([signal, following.signal]), {
-      onEvent(_, page) {
-        [hasArrived, counts] = [true, page.states];
-        update(links, stateLinks(state, counts));
-        update(list, listing(page, query));
-      },
-      onError: (error) => (hasArrived && error.mayPass) || update(list, failed(error)),
+    list.show(withQuery("ui/jobs", { state, name, target, cursor, limit: PAGE_JOBS }), (page) => {
+      counts = page.states;
+      update(links, stateLinks(state, counts));
+      return listing(page, query);
     });
   }
 

@@ -60,9 +60,8 @@ export function kernelPage(root, { id, query, signal }) {
   function entry(winner, served) {
     const isServed = winner.id === served?.id;
     const verb = isServed ? "Hold" : "Roll back";
-    const file = `${winner.name}-${winner.artifact.slice(0, 8)}.lwk`;
     const actions = winner.state !== "revoked" && [
-      h("button", { class: "button", onclick: acting(trouble, () => download(winner.artifact, file)) }, "Download"),
+      h("button", { class: "button", onclick: acting(trouble, () => download(winner.artifact, winner.file)) }, "Download"),
       session.may("admin") && !winner.held && h("button", { class: "button", onclick: () => hold(winner, verb) }, verb),
     ];
     const origin = h("a", { href: withQuery(`#/jobs/${winner.job}`, { trial: winner.trial }) }, winner.trial ? `trial ${winner.trial}` : "its job");

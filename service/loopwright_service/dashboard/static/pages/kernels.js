@@ -1,11 +1,11 @@
-// The best kernel for each operator, sizes and hardware.
+// The best kernel for each operator, sizes and hardware, live.
 
 import { here, withQuery } from "../lib/address.js";
-import { get } from "../lib/api.js";
 import { h, update } from "../lib/dom.js";
 import { duration } from "../lib/format.js";
 import { filters } from "../parts/filters.js";
-import { empty, load } from "../parts/states.js";
+import { liveList } from "../parts/listing.js";
+import { empty } from "../parts/states.js";
 import { badge, hardware, heading, moment, named, pager, table } from "../parts/widgets.js";
 
 const PAGE_KERNELS = 25;
@@ -28,21 +28,16 @@ function listing({ items, next }, query) {
 export function kernelsPage(root, { query, signal }) {
   const links = h("nav", { class: "segments", "aria-label": "State" });
   const controls = filters(signal, links);
-  const list = h("div", { class: "card flush" });
+  const list = liveList(signal);
   const explanation = "What clients are served: the best for each operator, sizes and hardware. Open one for its history.";
-  root.append(heading("Kernels", explanation), controls.element, list);
-  let loading;
+  root.append(heading("Kernels", explanation), controls.element, list.element);
 
   function show(query) {
-    loading?.abort();
-    loading = new AbortController();
-    const until = AbortSignal.any([signal, loading.signal]);
     const { held, name, target, cursor } = query;
     const link = (value, text) => h("a", { href: here({ held: value, cursor: null }), "aria-current": value === held && "true" }, text);
     controls.show(query);
     update(links, link(undefined, "all"), link("true", "held"));
-    const path = withQuery("ui/kernels", { held, name, target, cursor, limit: PAGE_KERNELS });
-    load(list, until, () => get(path, until), (page) => update(list, listing(page, query)));
+    list.show(withQuery("ui/kernels", { held, name, target, cursor, limit: PAGE_KERNELS }), (page) => listing(page, query));
   }
 
   show(query);

@@ -11,7 +11,7 @@ export function filters(signal, ...before) {
   const apply = () => location.replace(here({ name: name.value.trim(), target: target.value, cursor: null }));
   const label = "Operator's name";
   const oninput = debounced(200, signal, apply);
-  const name = h("input", { type: "search", placeholder: label, "aria-label": label, maxlength: 256, oninput });
+  const name = h("input", { type: "search", placeholder: "Operator", "aria-label": label, maxlength: 256, oninput });
   const target = select({ "aria-label": "Target", onchange: apply }, [["", "Any target"]]);
   const offer = (value) => [...target.options].some((each) => each.value === value) || target.add(new Option(value));
   // If this fails, the list below says why.

@@ -1,8 +1,8 @@
 // Small pieces that several pages share.
 
 import { here } from "../lib/address.js";
-import { h } from "../lib/dom.js";
-import { count, sizeText, span } from "../lib/format.js";
+import { h, update } from "../lib/dom.js";
+import { ago, count, sizeText } from "../lib/format.js";
 
 const TONES = {
   good: ["succeeded", "measured", "served", "idle"],
@@ -69,10 +69,11 @@ export function pager(cursor, next) {
 }
 
 export function moment(text) {
-  const date = new Date(text);
-  const seconds = (Date.now() - date) / 1000;
-  const ago = seconds < 60 ? "just now" : `${seconds < 600 ? `${Math.floor(seconds / 60)}\u00a0min` : span(seconds)} ago`;
-  return h("time", { datetime: text, title: date.toLocaleString() }, seconds < 172_800 ? ago : date.toLocaleDateString());
+  return h("time", { datetime: text, title: new Date(text).toLocaleString() }, ago(text));
+}
+
+export function refreshMoments() {
+  for (const time of document.querySelectorAll("time")) update(time, ago(time.dateTime));
 }
 
 /** All of a key but its operator and its hardware. */

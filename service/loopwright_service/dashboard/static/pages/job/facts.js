@@ -16,6 +16,24 @@ export function steadyTime(job, { seconds, relative_time: relative }) {
   return relative && job.default_seconds ? relative * job.default_seconds : seconds;
 }
 
+/** When each best kernel came, and its time. One that won a late rematch is shown no earlier than its forerunner. */
+export function bestSoFar(job, best, trials) {
+  if (!job.best || !best) return [];
+  let elapsed = 0;
+  return best.steps.map(({ trial, factor }) => {
+    if (trial) elapsed = Math.max(elapsed, trials.findLast((each) => each.number <= trial)?.elapsed ?? 0);
+    return { elapsed, time: factor * job.best.seconds };
+  });
+}
+
+export function isRange(job) {
+  return Object.values(job.sizes).some((size) => typeof size !== "number");
+}
+
+export function rateUnit(work) {
+  return work.is_f32 || work.uses_tensor_cores ? "FLOP/s" : "op/s";
+}
+
 export function againstDefault({ relative_time: relative }) {
   const words = compared(relative);
   return `${words} ${words.endsWith("same") ? "as" : "than"} the default`;

@@ -10,7 +10,7 @@ import { OUTCOMES, isLive } from "./facts.js";
 const MOST_KNOBS = 6;
 const LEAST_SHARE = 0.01;
 
-const MEANINGS = {
+const CPU_KNOBS = {
   block: "How much of an axis each task takes",
   chunk: "Whether a long sum is done in pieces that fit the cache",
   inline: "Whether values are stored, or computed at each use",
@@ -26,8 +26,29 @@ const MEANINGS = {
   windows: "How many short loops are written out whole",
 };
 
+const GPU_KNOBS = {
+  ...CPU_KNOBS,
+  band: "How many rows of tiles go across together",
+  block: "The tile of a block, and of each team in it",
+  chunk: "How many terms are staged at each step",
+  cores: "Which tensor-core instruction, and who feeds it",
+  lanes: "How many threads share a row",
+  layout: "An operand's order in shared memory",
+  order: "Whether a factor is packed or turned first",
+  parts: "Among how many blocks a tile's terms are shared",
+  pass: "The queries and keys in each step of attention",
+  pipeline: "How many copies are in flight",
+  repack: "Whether a constant is laid out once",
+  rows: "Which axes make a row",
+  shared: "Whether a row waits in shared memory",
+  stages: "How deep the pipeline is",
+  steps: "The terms in a step, and the pipeline's depth",
+  threads: "How many threads a block has",
+  vector: "How much of a row a thread takes at once",
+  warp: "A warp's shape",
+};
+
 export function outcomes(job, examples, fastest) {
-  if (!job.trials) return empty("No trials yet", "Each is counted here as it ends.");
   const failures = Object.entries(job.failures).sort(([, a], [, b]) => b - a);
   const measured = failures.reduce((rest, [, each]) => rest - each, job.trials);
   const rows = [["measured", measured], ...failures].map(([outcome, total]) => {
@@ -47,10 +68,10 @@ export function outcomes(job, examples, fastest) {
   return h("ul", { class: "ranking" }, rows, rest);
 }
 
-function knobRow({ key, stage, name, share, values }) {
+function knobRow(meanings, { key, stage, name, share, values }) {
   const row = ({ value, trials, relative_time: relative }) =>
     h("li", {}, h("code", {}, value), h("small", {}, `${compared(relative)} · ${count(trials, "trial")}`));
-  const meaning = MEANINGS[name.split(".").at(-1).replace(/\d+$/, "")];
+  const meaning = meanings[name.split(".").at(-1).replace(/\d+$/, "")];
   const label = h("span", {}, h("code", {}, stage ? `${stage}.${name}` : name), h("small", {}, meaning));
   return h(
     "details",
@@ -67,5 +88,6 @@ export function knobs(job, { trials, fewest, items }) {
   const shown = items.filter((knob) => knob.share >= LEAST_SHARE).slice(0, MOST_KNOBS);
   if (!shown.length) return empty("No knob stands out", `None explains more than chance would. ${advice}`);
   const caveat = `From ${count(trials, "trial")}. Each knob is judged alone, so those that changed together share the credit.`;
-  return [shown.map(knobRow), h("p", { class: "footnote" }, caveat)];
+  const meanings = job.target.startsWith("cuda") ? GPU_KNOBS : CPU_KNOBS;
+  return [shown.map((knob) => knobRow(meanings, knob)), h("p", { class: "footnote" }, caveat)];
 }

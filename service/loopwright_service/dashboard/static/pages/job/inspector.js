@@ -63,11 +63,13 @@ export function inspector(page) {
   function content([trial, against], signal) {
     const { job } = page;
     if (against) {
-      const ratio = trial.seconds && against.seconds && steadyTime(job, trial) / steadyTime(job, against);
+      const isSamePart = trial.knobs.variant === against.knobs.variant;
+      const ratio = isSamePart && trial.seconds && against.seconds ? steadyTime(job, trial) / steadyTime(job, against) : null;
       const isSame = trial.schedule === against.schedule;
       return [
         h("div", {}, standing(job, against, "-"), standing(job, trial, "+")),
         ratio && h("p", {}, `Against trial ${against.number}, trial ${trial.number} is ${compared(ratio)}.`),
+        !isSamePart && notice("plain", "They are for different parts of the range, so their times do not compare."),
         isSame && notice("plain", "Their schedules are the same."),
         codeDiff("Difference between the schedules", against.schedule, trial.schedule),
         knobTable([against, trial]),

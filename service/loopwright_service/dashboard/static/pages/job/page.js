@@ -7,18 +7,21 @@ import { h, update } from "../../lib/dom.js";
 import { duration } from "../../lib/format.js";
 import { follow } from "../../lib/stream.js";
 import { throttled } from "../../lib/timing.js";
+import { code } from "../../parts/code.js";
 import { empty, failed, load } from "../../parts/states.js";
 import { card } from "../../parts/widgets.js";
 import { actions } from "./actions.js";
-import { againstDefault, isLive, steadyTime } from "./facts.js";
+import { againstDefault, bestSoFar, isLive, isRange, steadyTime } from "./facts.js";
 import { knobs, outcomes } from "./findings.js";
 import { inspector } from "./inspector.js";
-import { kernelCards, noKernel } from "./kernel.js";
+import { kernelCards } from "./kernel.js";
 import { roofline } from "./roofline.js";
-import { tiles, title, verdict } from "./summary.js";
+import { request, tiles, title, verdict } from "./summary.js";
 import { trialTable } from "./table.js";
 
-const LEGEND = { dot: "a trial", record: "fastest so far", baseline: "the default", winner: "the best kernel" };
+const LEGEND = { dot: "a trial", record: "the best so far", baseline: "the default", winner: "the best kernel" };
+const SEARCH = "Each candidate's time for one call, as tuning went on. Lower is faster. Click one to open it.";
+const RANGE_SEARCH = "Most candidates are for one part of the range, and are drawn as if the whole had gained as much. Click one to open it.";
 const PEAK_RETRY_MILLISECONDS = 5000;
 
 export function jobPage(root, { id, query, signal }) {
@@ -42,7 +45,8 @@ function describe(trial) {
 
 function noTrials(job) {
   if (job.trials) return empty("Its trials have been removed", "`loopwright gc` does that for old jobs. Tune longer to make new ones.");
-  return isLive(job) ? empty("No trials yet", "They appear here as they end; there is no need to reload.") : empty("It made no trials", "Tune longer to try again.");
+  if (isLive(job)) return empty("No trials yet", "They appear here as they end; there is no need to reload.");
+  return empty("It made no trials", job.state === "failed" ? "Put right what made it fail, and submit it again." : "Tune longer to start the search.");
 }
 
 function fill(body, { points, docstring }, page) {
@@ -53,30 +57,38 @@ function fill(body, { points, docstring }, page) {
 
   const regions = Object.fromEntries(["title", "verdict", "blank", "roofline", "knobs", "outcomes"].map((name) => [name, h("div")]));
   const [buttons, figures] = [h("div", { class: "actions" }), h("dl", { class: "tiles" })];
+  const terms = h("dl", { class: "terms" });
   const chart = trialChart(signal, { describe, onOpen: (trial) => (location.hash = here({ trial: trial.number })) });
   const legend = h("ul", { class: "legend" }, Object.entries(LEGEND).map(([kind, text]) => h("li", { class: kind }, text)));
   const plot = h("div", { class: "plot" }, chart.element, legend);
-  const [table, kernel, dialog] = [trialTable(), kernelCards(page), inspector(page)];
-  document.title = `${page.job.name} · Loopwright`;
-  body.replaceChildren(
-    h("header", { class: "heading" }, regions.title, buttons),
-    page.trouble,
-    regions.verdict,
-    figures,
-    h(
-      "div",
-      { class: "columns stretched" },
-      card("The search", "Each candidate's time for one call, as tuning went on. Lower is faster. Click one to open it.", regions.blank, plot),
-      card("Roofline", "No kernel can outrun the machine's memory (the slope) or its arithmetic (the flat).", regions.roofline),
-    ),
+  const [table, kernel, dialog] = [trialTable(isRange(page.job)), kernelCards(page), inspector(page)];
+  const limits = card("Roofline", "No kernel can outrun the machine's memory (the slope) or its arithmetic (the flat).", regions.roofline);
+  const analysis = h(
+    "div",
+    { class: "stack" },
     h(
       "div",
       { class: "columns stretched" },
       card("Which knobs mattered", "A knob is one choice in a schedule. This is the share of the differences in time that it explains.", regions.knobs),
       card("Outcomes", "Only a candidate that passes the checks is timed.", regions.outcomes),
     ),
-    card("Trials", "Times are corrected for drift in the machine's speed. To become the best, a trial must win a race by 3%.", table.elements),
-    ...kernel.elements,
+    card("Trials", "Times are corrected for drift in the machine's speed. One may still be luck, so the best must win a race by 3%.", table.elements),
+  );
+  document.title = `${page.job.name} · Loopwright`;
+  body.replaceChildren(
+    h("header", { class: "heading" }, regions.title, buttons),
+    page.trouble,
+    regions.verdict,
+    figures,
+    h("div", { class: "columns stretched" }, card("The search", isRange(page.job) ? RANGE_SEARCH : SEARCH, regions.blank, plot), limits),
+    analysis,
+    h(
+      "div",
+      { class: "columns stretched" },
+      card("Operator", "What is computed. Every candidate is checked against this.", code("Operator", page.job.source)),
+      card("Request", null, terms),
+    ),
+    kernel.element,
     dialog.element,
   );
 
@@ -93,11 +105,12 @@ function fill(body, { points, docstring }, page) {
     update(figures, tiles(job, best?.roofline));
     update(regions.outcomes, outcomes(job, examples, fastest));
     update(regions.blank, !trials.length && noTrials(job));
-    if (!job.best) update(regions.roofline, noKernel(job));
-    else if (best) update(regions.roofline, roofline(job, best.roofline));
-    plot.hidden = !trials.length;
+    update(terms, request(job));
+    if (job.best && best) update(regions.roofline, roofline(job, best.roofline));
+    plot.hidden = analysis.hidden = !trials.length;
+    limits.hidden = !job.best;
     const seconds = 1.01 * trials.reduce((most, trial) => Math.max(most, trial.elapsed), Math.max(job.spent_seconds, 1));
-    chart.show({ trials, baseline: job.default_seconds, winner: best?.trial, seconds });
+    chart.show({ trials, baseline: job.default_seconds, steps: bestSoFar(job, best, trials), seconds });
     table.show(trials, best?.trial);
   });
 
@@ -112,11 +125,10 @@ function fill(body, { points, docstring }, page) {
   let peakTimer;
   const refreshBest = throttled(500, signal, () =>
     load(regions.roofline, signal, () => get(`${path}/best`, signal), (best) => {
-      const isNew = !best || best.artifact !== page.best?.artifact;
       page.best = best;
       draw();
       dialog.offerShortcuts();
-      if (isNew) kernel.show();
+      kernel.show(best);
       clearTimeout(peakTimer);
       if (best?.roofline && !best.roofline.peak) peakTimer = setTimeout(refreshBest, PEAK_RETRY_MILLISECONDS);
     }),

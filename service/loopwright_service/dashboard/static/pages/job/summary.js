@@ -4,7 +4,7 @@ import { h } from "../../lib/dom.js";
 import { count, duration, isGain, metric, number, sentence, span, times } from "../../lib/format.js";
 import { notice, prose } from "../../parts/states.js";
 import { badge, bar, machine, moment, particulars, tile, toneOf } from "../../parts/widgets.js";
-import { isLive, speedUp } from "./facts.js";
+import { isLive, isRange, rateUnit, speedUp } from "./facts.js";
 
 const ENDINGS = {
   budget: "It used its whole budget, so tuning longer may find more.",
@@ -24,7 +24,7 @@ export function title(job, docstring) {
 
 function result(job) {
   const factor = speedUp(job);
-  if (!job.best) return isLive(job) ? "The first kernel usually comes within seconds." : "It found no kernel.";
+  if (!job.best) return isLive(job) ? "The first kernel usually comes within seconds." : "It has no kernel.";
   const best = isLive(job) ? "The best kernel so far" : "The best kernel";
   if (!factor) return `${best} passed every check.`;
   if (isGain(factor)) return `${best} passed every check, and is ${times(factor)} as fast as the one you get without tuning.`;
@@ -40,6 +40,7 @@ export function verdict(job) {
   if (job.state === "failed") {
     return notice("bad", prose(`It failed: ${job.error}. `), h("a", { href: `#/new?like=${job.id}` }, "Edit it and submit again."));
   }
+  if (job.state === "succeeded" && !job.best) return notice("warn", "Its kernel has been revoked. Tune longer to find another.");
   const ending = job.state === "cancelled" ? "It was cancelled; Tune longer goes on from here." : ENDINGS[job.ending];
   return notice(job.state === "succeeded" ? "good" : "plain", [result(job), ending].join(" "));
 }
@@ -47,22 +48,36 @@ export function verdict(job) {
 export function tiles(job, work) {
   const [seconds, factor] = [job.best?.seconds, speedUp(job)];
   const failures = Object.values(job.failures).reduce((sum, each) => sum + each, 0);
-  const isRange = Object.values(job.sizes).some((size) => typeof size !== "number");
-  const pace = isRange ? "a geometric mean across the range" : work && seconds ? rate(work, seconds) : "for one call";
+  const pace = isRange(job) ? "a geometric mean across the range" : work && seconds ? rate(work, seconds) : "for one call";
   const plain = seconds && job.plain_seconds && `${times(job.plain_seconds / seconds)} over plain loops`;
   const share = job.state === "succeeded" ? 1 : job.spent_seconds / job.budget_seconds;
   return [
     tile("Best time", seconds ? duration(seconds) : "–", pace),
     tile(
-      "Speed-up over the default",
+      "Speed-up",
       factor ? h("span", { class: isGain(factor) && "gain" }, times(factor)) : "–",
-      [job.default_seconds && `default ${duration(job.default_seconds)}`, plain].filter(Boolean).join(" · "),
+      [job.default_seconds && `over the default's ${duration(job.default_seconds)}`, plain].filter(Boolean).join(" · "),
     ),
     tile("Trials", number(job.trials), failures ? `${count(failures, "candidate")} gave no time` : "candidates checked and timed"),
     tile("Time spent", [span(job.spent_seconds), h("small", {}, ` of ${span(job.budget_seconds)}`)], bar(share, toneOf(job.state))),
   ];
 }
 
+/** The rest of what was asked for, and where and when it ran. */
+export function request(job) {
+  const ranges = Object.entries(job.ranges).map(([name, ends]) => `${name} ${ends.join("..")}`);
+  const rows = {
+    Job: h("code", {}, job.id),
+    Search: [`${job.sampler} sampler`, job.seed !== null && `seed ${job.seed}`, job.stop_early && "may stop early"].filter(Boolean).join(", "),
+    Priority: String(job.priority),
+    "Test values": [job.has_inputs && "sample inputs", ...ranges].filter(Boolean).join(", ") || "random",
+    Worker: job.worker && h("code", {}, job.worker),
+    Started: job.started_at && new Date(job.started_at).toLocaleString(),
+    Ended: job.finished_at && new Date(job.finished_at).toLocaleString(),
+  };
+  return Object.entries(rows).map(([name, value]) => value && [h("dt", {}, name), h("dd", {}, value)]);
+}
+
 function rate(work, seconds) {
-  return `${metric(work.operations / seconds, work.is_f32 ? "FLOP/s" : "op/s")} · ${metric(work.bytes / seconds, "B/s")}`;
+  return `${metric(work.operations / seconds, rateUnit(work))} · ${metric(work.bytes / seconds, "B/s")}`;
 }

@@ -15,7 +15,7 @@ const ORDERS = {
   "Earliest first": (a, b) => a.number - b.number,
 };
 
-export function trialTable() {
+export function trialTable(hasParts) {
   const body = h("div", { class: "compact" });
   const onchange = () => turnTo(0);
   const order = select({ "aria-label": "Order", onchange }, Object.keys(ORDERS).map((each) => [each, each]));
@@ -27,6 +27,7 @@ export function trialTable() {
   const columns = [
     ["Trial", (trial) => h("a", { href: here({ trial: trial.number, against: null }) }, `Trial ${trial.number}`), "whole"],
     ["Outcome", (trial) => [badge(trial.outcome), trial.number === winner && h("span", { class: "badge busy" }, "best")]],
+    ...(hasParts ? [["Sizes", (trial) => (trial.part ? h("code", {}, trial.part) : "all")]] : []),
     ["Time", (trial) => (trial.time ? duration(trial.time) : "–"), "figure"],
     ["Against the default", (trial) => (trial.relative_time ? compared(trial.relative_time) : "–"), "figure wide"],
     ["Ended at", (trial) => span(trial.elapsed), "figure muted wide"],
@@ -40,7 +41,7 @@ export function trialTable() {
       const other = winner && winner !== trials[0].number ? winner : trials.at(-1).number;
       compare.href = here({ trial: other, against: trials[0].number });
     }
-    if (!rows.length) return update(body, trials.length ? empty("No trial ended so", "Choose another outcome.") : empty("No trials to list", "They appear here as they end."));
+    if (!rows.length) return update(body, empty("No trial ended so", "Choose another outcome."));
     const last = Math.min(first + PAGE_TRIALS, rows.length);
     const turn = (text, by, isEnd) => h("button", { class: "button", "aria-disabled": String(isEnd), onclick: () => turnTo(first + by) }, text);
     update(

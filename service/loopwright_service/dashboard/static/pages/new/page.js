@@ -20,7 +20,10 @@ const NUMERICS = [
   ["fixed", "Fixed: the same bits from every schedule"],
 ];
 
+const MOST_THREADS = 1024;
+
 let draft = null; // Kept while the user looks at other pages.
+let ownText = ""; // Kept while the user looks through the library.
 
 export function newJobPage(root, { query, signal }) {
   const body = h("div");
@@ -51,18 +54,25 @@ function form(choices, start, signal) {
   const changed = debounced(200, signal, () => check().catch(report));
   const source = editor({ "aria-label": "Operator's text", "aria-describedby": "verdict", placeholder: EXAMPLE }, () => {
     library.value = choices.library.find((each) => each.source === source.text)?.name ?? "";
+    if (!library.value) ownText = source.text;
     changed();
   });
   const library = select(
-    { onchange: () => (source.text = choices.library.find((each) => each.name === library.value)?.source ?? "") },
+    { onchange: () => (source.text = choices.library.find((each) => each.name === library.value)?.source ?? ownText) },
     [["", "Your own, typed below"], ...choices.library.map(({ name, summary }) => [name, `${name} – ${summary.replaceAll("`", "")}`])],
   );
   const given = parameters(changed);
-  const target = select({}, targetOptions(choices));
+  const target = select({ onchange: offerThreads }, targetOptions(choices));
+  const threads = h("input", { type: "number", min: 1, max: MOST_THREADS, placeholder: "all of a worker's" });
+  const threadsField = field("Threads", threads);
   const numerics = select({ onchange: changed }, NUMERICS);
   const budget = budgetField("Budget", "30s");
   const stopEarly = h("input", { type: "checkbox", checked: true });
   let checks = 0;
+
+  function offerThreads() {
+    threads.disabled = threadsField.hidden = !target.value.startsWith("cpu");
+  }
 
   function report(error) {
     if (error instanceof ServiceError) update(verdict, notice("bad", prose(sentence(error.message))));
@@ -104,6 +114,7 @@ function form(choices, start, signal) {
     const { job } = await check();
     if (!job) throw new ServiceError(422, "this cannot be submitted yet; see the note under the operator's text");
     const settings = { target: target.value, budget_seconds: budget.seconds(), stop_early: stopEarly.checked };
+    if (threads.value && !threads.disabled) settings.threads = threads.valueAsNumber;
     const { id } = await post("v1/jobs", { ...job, ...settings }, signal);
     location.hash = `#/jobs/${id}`;
   }
@@ -114,6 +125,8 @@ function form(choices, start, signal) {
   start?.constant.forEach((name) => given.constant.add(name));
   numerics.value = start?.numerics ?? "default";
   if ([...target.options].some((option) => option.value === start?.target)) target.value = start.target;
+  threads.value = start?.threads ?? "";
+  offerThreads();
   source.text = start?.source ?? "";
 
   return h(
@@ -128,6 +141,7 @@ function form(choices, start, signal) {
         { class: "stack" },
         given.element,
         field("Target", target),
+        threadsField,
         field("Numerics", numerics),
         budget.element,
         h("label", { class: "check" }, stopEarly, "Stop early once nothing improves"),
