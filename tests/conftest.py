@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -20,6 +21,8 @@ def pytest_addoption(parser):
 
 def pytest_configure():
     gc.set_threshold(50_000)  # At Python's usual 700, collecting takes a tenth of the time of importing and compiling.
+    # A shell's background job ignores Ctrl-C, and so would all that the tests start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

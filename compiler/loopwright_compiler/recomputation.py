@@ -66,7 +66,7 @@ class Recomputation:
 def find_recomputation(
     problem: Problem, text: str, machine: Machine, threshold: float = THRESHOLD
 ) -> list[Recomputation]:
-    """The stages that are computed at least `threshold` times over, but for plain copies and cheap inlined stages."""
+    """The stages that are computed at least `threshold` times over, but for copies and cheap inlined stages."""
     _, variants = lower_variants(problem, text, lambda schedule: lower(schedule, machine, OUTLINE))
     return [found for variant in variants for found in _recomputed(variant.schedule, variant.program, threshold)]
 
@@ -89,11 +89,18 @@ def _recomputed(schedule: Schedule, program: Program, threshold: float) -> list[
         if name in schedule.inlined and _is_costly(stage):
             advice = "inlining repeats it at each read, so give it a place with compute_at or compute_root"
             found.append(Recomputation(name, times[name], assumed, advice, schedule.inlined[name]))
-        elif name in schedule.plans and not _is_copy(stage):
+        elif name in schedule.plans and not _is_repeated_by_design(schedule, stage):
             site = schedule.plans[name].compute
             advice = f"compute it further out than {describe(site)}, or reuse its values with store_at or store_root"
             found.append(Recomputation(name, times[name], assumed, advice, site.at))
     return found
+
+
+def _is_repeated_by_design(schedule: Schedule, stage: Stage) -> bool:
+    """Each block fills its own tiles, with their padding, and an online softmax updates its sums at every step."""
+    is_added = all(stage.name != written.name for written in schedule.pipeline.stages)
+    is_carried = any(stage.name in merge.carried for merge in schedule.merges)
+    return _is_copy(stage) or (is_added and not _is_costly(stage)) or is_carried
 
 
 def _is_copy(stage: Stage) -> bool:
@@ -138,6 +145,9 @@ class _Sample:
         return _Sample(values, self.steps[chosen], self.points[chosen])
 
     def where(self, condition: Expr) -> _Sample:
+        match condition:
+            case Op("or", (usual, Op("isnan"))):  # Such as an online softmax's second pass, which is rare.
+                condition = usual
         holds = self.value(condition)
         return self if holds is None else self.pick(holds)
 
@@ -205,10 +215,12 @@ class _Census:
 
 
 def _reduction_axes(statement: Stmt) -> Iterator[Var]:
+    """Those along which threads combine a value that they go on to store, and not just a vote."""
     if isinstance(statement, AllReduce):
         yield from statement.axes
     elif not isinstance(statement, Produce):
-        for child in children(statement):
+        parts = list(children(statement))
+        for child in parts[:-1] if parts and isinstance(parts[-1], AllReduce) else parts:
             yield from _reduction_axes(child)
 
 

@@ -39,10 +39,19 @@ def test_the_warning_says_how_much_at_which_sizes_and_what_would_help():
 @pytest.mark.parametrize("name", sorted(p.name for p in EXAMPLES.glob("*.schedule") if "resample" not in p.name))
 def test_sound_schedules_compute_each_stage_once(name):
     source = example(f"{name.partition('.')[0]}.op")
-    assert not found(source, example(name))
-    counts = times(source, example(name), {})
+    sizes = {"D": 64, "L": 4096} if name.startswith("attention_f16") else {}
+    assert not found(source, example(name), sizes)
+    counts = times(source, example(name), sizes)
     assert counts == pytest.approx(dict.fromkeys(counts, 1), rel=0.1)
     assert counts
+
+
+def test_an_operands_tile_is_reported_only_if_filling_it_is_costly():
+    source, schedule = example("matmul_f16.op"), example("matmul_f16.cuda.schedule")
+    sizes = dict.fromkeys("MNK", 4096)
+    assert not found(source, schedule, sizes)
+    costly = source.replace("A[i, k]", "f16(exp(A[i, k]))")
+    assert list(found(costly, schedule, sizes)) == ["AS"]
 
 
 @pytest.mark.parametrize(("size", "error"), [(10, 1e-9), (100_000, 0.02)])

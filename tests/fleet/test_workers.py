@@ -192,3 +192,17 @@ def test_a_busy_worker_that_was_struck_off_is_listed_again(site, rigged_worker):
     with closing(sqlite3.connect(site.store.name, timeout=60, isolation_level=None)) as database:
         database.execute("DELETE FROM workers")
     assert [(worker.id, worker.job) for worker in until(site.store.workers.all)] == [(job.worker, job.id)]
+
+
+def test_a_job_that_is_too_large_for_one_worker_waits_for_another_and_fails_only_if_there_is_none(site, rigged_worker):
+    small = "from loopwright_workers import task, jobs\ntask.usable_memory = jobs.worker.usable_memory = lambda: 100"
+    rigged_worker(small)
+    assert "of this machine's memory" in ends(site, site.submit()).error
+
+    (present,) = site.store.workers.all()
+    site.store.workers.register(present.hardware, memory_bytes=1 << 40)
+    job = reaches(site, site.submit(), lambda job: job.memory_bytes and job.state == "queued")
+    assert site.store.queue.claim(present.hardware, worker=present.id) is None
+
+    rigged_worker(endless=False)
+    assert ends(site, job).state == "succeeded"

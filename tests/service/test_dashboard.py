@@ -1,5 +1,6 @@
 """What the pages are given. `tests/dashboard` has the pages themselves."""
 
+import json
 import math
 import random
 import re
@@ -36,13 +37,18 @@ def test_only_static_files_are_served(client, path):
 
 
 def test_jobs_and_kernels_are_found_by_name_and_target(database_url):
-    with Store(database_url) as store, TestClient(create_app(store)) as client:
+    with (
+        Store(database_url) as store,
+        TestClient(create_app(store, is_stopping=lambda: True)) as client,  # So each stream ends at its first event.
+    ):
         tune(client, store, target=ZEN.isa)
         tune(client, store, GRAVITON, b"other", source=RENAMED, target=GRAVITON.isa)
         client.post("/v1/jobs", json=JOB | {"target": "cuda"})
 
         def found(path, **query):
-            return [each["target"] for each in client.get(path, params=query).json()["items"]]
+            text = client.get(path, params=query).text
+            listing = json.loads(re.search("^data: (.*)", text, re.MULTILINE)[1] if path.startswith("/ui") else text)
+            return [each["target"] for each in listing["items"]]
 
         assert found("/v1/jobs", target="cpu") == found("/ui/kernels", name="W_S") == [GRAVITON.isa, ZEN.isa]
         assert found("/v1/jobs", name="W_S") == ["cuda", ZEN.isa]

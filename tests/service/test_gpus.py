@@ -20,6 +20,7 @@ def resolve(client, **fields):
 
 @pytest.mark.parametrize("target", ["cuda", "cuda:sm_90"])
 def test_a_job_waits_for_a_gpu_and_says_so(client, store, caplog, target):
+    caplog.set_level("WARNING")
     store.workers.register(ZEN)
     job = submit(client, target=target)
     waiting = f"waiting for a worker for {target}; registered: cpu:x86-64-v3 with 4"

@@ -210,3 +210,16 @@ def test_tuning_in_ones_own_process_leaves_open_jobs_to_the_workers(store):
     waiting = store.jobs.submit(request(2, key=replace(KEY, isa="cpu", threads=None)))
     assert start(store, GRAVITON, key=replace(KEY, isa="cpu", threads=None)).job.key.threads == GRAVITON.threads
     assert store.queue.claim(ZEN).job.id == waiting.id
+
+
+def test_a_job_is_kept_for_a_worker_with_the_memory_that_it_needs(store):
+    small, large = (store.workers.register(ZEN, memory_bytes=size) for size in (1 << 30, 1 << 40))
+    store.workers.register(GRAVITON, memory_bytes=1 << 50)
+    first, second = (store.jobs.submit(request(size)) for size in (1, 2))
+    lease = store.queue.claim(ZEN, worker=small.id)
+    assert not store.queue.require_memory(lease, 1 << 41)
+    assert store.queue.require_memory(lease, 1 << 40)
+    store.queue.release(lease)
+    assert store.queue.claim(ZEN, worker=small.id).job.id == second.id
+    assert store.queue.claim(ZEN, worker=small.id) is None
+    assert store.queue.claim(ZEN, worker=large.id).job.id == first.id

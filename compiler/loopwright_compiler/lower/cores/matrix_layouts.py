@@ -91,8 +91,9 @@ class SharedMatrix:
 
 def unswizzled(positions: Array, ways: int) -> Array:
     """The hardware's swizzle, which is its own inverse: each line of 128 bytes exchanges its chunks by its number."""
-    lines: Array = positions // (CHUNK * _CHUNKS_ACROSS_BANKS)
-    return positions ^ (lines % ways * CHUNK)
+    lines = positions // (CHUNK * _CHUNKS_ACROSS_BANKS)
+    exchanged: Array = positions ^ (lines % ways * CHUNK)
+    return exchanged
 
 
 def _pattern(ways: int) -> int:
