@@ -66,7 +66,7 @@ class Fleet:
         key = job.key
         if job.state != "queued" or any(key.fits(each) and job.memory_bytes <= room for each, room in self.memories):
             return None
-        wanted = _describe(key.isa, key.threads, " or more threads")
+        wanted = _describe(key.isa, key.threads, " or more")
         if job.memory_bytes:
             wanted += f" that can give a job {job.memory_bytes / 2**30:,.1f} GiB of memory"
         present = sorted({_describe(hardware.isa, hardware.threads) for hardware in self.living})
@@ -78,8 +78,9 @@ def _read_once(store: Store, second: int) -> Fleet:
     return Fleet.read(store)
 
 
-def _describe(isa: str, threads: int | None, unit: str = "") -> str:
-    return isa if threads is None or isa in GPU_TARGETS else f"{isa} with {threads}{unit}"
+def _describe(isa: str, threads: int | None, or_more: str = "") -> str:
+    unit = "thread" if threads == 1 and not or_more else "threads"
+    return isa if threads is None or isa in GPU_TARGETS else f"{isa} with {threads}{or_more} {unit}"
 
 
 def _only_kind(subject: str, instruction_sets: Iterable[str]) -> str:

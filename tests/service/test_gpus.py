@@ -23,7 +23,7 @@ def test_a_job_waits_for_a_gpu_and_says_so(client, store, caplog, target):
     caplog.set_level("WARNING")
     store.workers.register(ZEN)
     job = submit(client, target=target)
-    waiting = f"waiting for a worker for {target}; registered: cpu:x86-64-v3 with 4"
+    waiting = f"waiting for a worker for {target}; registered: cpu:x86-64-v3 with 4 threads"
     assert (job["state"], job["target"], job["threads"], job["waiting"]) == ("queued", target, 1, waiting)
     miss = resolve(client, target=target)
     assert (miss.status_code, miss.json()["job"], miss.json()["waiting"]) == (202, job["id"], waiting)

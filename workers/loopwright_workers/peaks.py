@@ -28,8 +28,8 @@ from loopwright_workers.processes import die_with_parent
 from loopwright_workers.trials.cores import Cores
 
 _MULTIPLY_ADDS: Final = """
-def multiply_adds(X: f32[T, I, J], R: size, a: f32) -> f32[T, I, J]:
-    Y[t, i, j] = sum(X[t, i, j] * a for r in range(R))
+def multiply_adds(A: f32[T, I], B: f32[T, J], R: size) -> f32[T, I, J]:
+    Y[t, i, j] = sum(A[t, i] * B[t, j] for r in range(R))
     return Y
 """
 _READS: Final = """
@@ -41,6 +41,8 @@ def reads(X: f32[T, N, I, J], R: size) -> f32[T, I, J]:
 _FOOTPRINTS: Final = tuple(1 << power for power in range(14, 29))
 _STEPS_IN_A_CALL: Final = 400_000
 """Each thread's, over all its accumulators: about a millisecond, in which the cost of the call itself is lost."""
+_TASKS_FOR_A_THREAD: Final = 16
+"""So that the slowest core does not set the pace of the others."""
 _SECONDS_FOR_ARITHMETIC: Final = 0.15
 _SECONDS_FOR_A_FOOTPRINT: Final = 0.02
 _QUIET_SHARE: Final = 0.8
@@ -81,15 +83,16 @@ def rated(target: GpuTarget) -> dict[str, Any]:
 
 def _arithmetic(target: Target) -> tuple[float, float]:
     """Operations a second, and the share of the time for which the threads had a core."""
-    # Enough independent sums to hide the latency of each, with registers to spare for the operands.
-    shape = target.threads, target.isa.vector_registers * 3 // 4, target.isa.vector_bytes // 4
-    ones = np.ones(shape, np.float32)
-    call = partial(_kernel(_MULTIPLY_ADDS, "r", shape, target), ones, R=_STEPS_IN_A_CALL, a=0.5)
+    # Enough independent sums to hide the latency of each. They share their operands, or loads would set the pace.
+    rows, lanes = target.isa.vector_registers // 4 + 1, target.isa.vector_bytes // 2
+    tasks, steps = _TASKS_FOR_A_THREAD * target.threads, _STEPS_IN_A_CALL // _TASKS_FOR_A_THREAD
+    operands = np.ones((tasks, rows), np.float32), np.ones((tasks, lanes), np.float32)
+    call = partial(_kernel(_MULTIPLY_ADDS, "r", (tasks, rows, lanes), target), *operands, R=steps)
     call()
     started, used = time.perf_counter(), time.process_time()
     seconds = _fastest(call, _SECONDS_FOR_ARITHMETIC)
     share = (time.process_time() - used) / (time.perf_counter() - started) / target.threads
-    return 2 * ones.size * _STEPS_IN_A_CALL / seconds, share
+    return 2 * tasks * rows * lanes * steps / seconds, share
 
 
 def _bandwidths(target: Target, copies: int) -> list[tuple[int, float]]:
@@ -107,7 +110,7 @@ def _bandwidths(target: Target, copies: int) -> list[tuple[int, float]]:
 
 
 def _kernel(source: str, reductions: str, shape: tuple[int, int, int], target: Target) -> Kernel:
-    schedule = f"Y.reorder(t, {reductions}, i, j)\nY.parallel(t)\nY.unroll(i)\nY.vectorize(j)"
+    schedule = f"Y.reorder(t, {reductions}, i, j)\nY.parallel(t)\nY.unroll(i)\nY.vectorize(j, {shape[2]})"
     sizes = dict(zip("TIJ", shape, strict=True))
     return Kernel(compile_kernel(specialize(parse_operator(source), sizes), schedule, target))
 

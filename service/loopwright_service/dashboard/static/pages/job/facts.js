@@ -11,9 +11,18 @@ export function speedUp(job) {
   return job.best && job.default_seconds ? job.default_seconds / job.best.seconds : null;
 }
 
-/** A machine's speed drifts, so trials are timed beside the best kernel. This is one's time at today's speed. */
-export function steadyTime(job, { seconds, relative_time: relative }) {
-  return relative && job.default_seconds ? relative * job.default_seconds : seconds;
+/**
+ * Gives a trial its `time` at the machine's present speed, and its `ratio` to the default's. Trials are timed beside
+ * the best kernel, so when a later race corrects that one's lead, all that came after it move too.
+ */
+export function steadying(job, winner) {
+  const factor = speedUp(job);
+  const correction = factor && winner?.relative_time && !isRange(job) ? 1 / (factor * winner.relative_time) : 1;
+  return (trial) => {
+    trial.ratio = trial.relative_time && trial.relative_time * (trial.number >= winner?.number ? correction : 1);
+    trial.time = trial.ratio && job.default_seconds ? trial.ratio * job.default_seconds : trial.seconds;
+    return trial;
+  };
 }
 
 /** When each best kernel came, and its time. One that won a late rematch is shown no earlier than its forerunner. */
@@ -21,8 +30,10 @@ export function bestSoFar(job, best, trials) {
   if (!job.best || !best) return [];
   let elapsed = 0;
   return best.steps.map(({ trial, factor }) => {
-    if (trial) elapsed = Math.max(elapsed, trials.findLast((each) => each.number <= trial)?.elapsed ?? 0);
-    return { elapsed, time: factor * job.best.seconds };
+    const own = trial && trials.findLast((each) => each.number <= trial);
+    elapsed = Math.max(elapsed, own?.elapsed ?? 0);
+    const time = own?.number === trial && own?.ratio && !isRange(job) ? own.time : factor * job.best.seconds;
+    return { elapsed, time: Math.max(time, job.best.seconds) };
   });
 }
 
@@ -34,8 +45,8 @@ export function rateUnit(work) {
   return work.is_f32 || work.uses_tensor_cores ? "FLOP/s" : "op/s";
 }
 
-export function againstDefault({ relative_time: relative }) {
-  const words = compared(relative);
+export function againstDefault({ ratio }) {
+  const words = compared(ratio);
   return `${words} ${words.endsWith("same") ? "as" : "than"} the default`;
 }
 

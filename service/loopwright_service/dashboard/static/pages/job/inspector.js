@@ -8,16 +8,16 @@ import { debounced } from "../../lib/timing.js";
 import { code, codeDiff, schedule } from "../../parts/code.js";
 import { load, notice, prose } from "../../parts/states.js";
 import { badge, field, table } from "../../parts/widgets.js";
-import { OUTCOMES, againstDefault, steadyTime } from "./facts.js";
+import { OUTCOMES, againstDefault } from "./facts.js";
 
 export function nest({ text, error }) {
   return error ? notice("warn", prose(`No loop nest: ${error}.`)) : code("Loop nest", text);
 }
 
-function standing(job, trial, sign) {
+function standing(trial, sign) {
   const figures = trial.seconds && [
-    h("strong", {}, duration(steadyTime(job, trial))),
-    trial.relative_time && h("span", {}, againstDefault(trial)),
+    h("strong", {}, duration(trial.time)),
+    trial.ratio && h("span", {}, againstDefault(trial)),
     h("span", { class: "muted" }, `clocked at ${duration(trial.seconds)}`),
   ];
   return [
@@ -60,14 +60,15 @@ export function inspector(page) {
   dialog.onclose = () => dialog.open || page.signal.aborted || location.replace(here({ trial: null, against: null }));
   let loading;
 
-  function content([trial, against], signal) {
+  function content(trials, signal) {
     const { job } = page;
+    const [trial, against] = trials.map(page.steady);
     if (against) {
       const isSamePart = trial.knobs.variant === against.knobs.variant;
-      const ratio = isSamePart && trial.seconds && against.seconds ? steadyTime(job, trial) / steadyTime(job, against) : null;
+      const ratio = isSamePart && trial.seconds && against.seconds ? trial.time / against.time : null;
       const isSame = trial.schedule === against.schedule;
       return [
-        h("div", {}, standing(job, against, "-"), standing(job, trial, "+")),
+        h("div", {}, standing(against, "-"), standing(trial, "+")),
         ratio && h("p", {}, `Against trial ${against.number}, trial ${trial.number} is ${compared(ratio)}.`),
         !isSamePart && notice("plain", "They are for different parts of the range, so their times do not compare."),
         isSame && notice("plain", "Their schedules are the same."),
@@ -78,7 +79,7 @@ export function inspector(page) {
     const loops = h("div");
     const ontoggle = () => load(loops, signal, () => get(`ui/jobs/${job.id}/trials/${trial.number}/nest`, signal), (answer) => update(loops, nest(answer)));
     return [
-      standing(job, trial),
+      standing(trial),
       schedule("Schedule", trial.schedule),
       knobTable([trial]),
       trial.outcome !== "refused" && h("details", { ontoggle }, h("summary", {}, "Loop nest"), loops),

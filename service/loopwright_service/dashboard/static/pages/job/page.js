@@ -11,7 +11,7 @@ import { code } from "../../parts/code.js";
 import { empty, failed, load } from "../../parts/states.js";
 import { card } from "../../parts/widgets.js";
 import { actions } from "./actions.js";
-import { againstDefault, bestSoFar, isLive, isRange, steadyTime } from "./facts.js";
+import { againstDefault, bestSoFar, isLive, isRange, steadying } from "./facts.js";
 import { knobs, outcomes } from "./findings.js";
 import { inspector } from "./inspector.js";
 import { kernelCards } from "./kernel.js";
@@ -29,14 +29,14 @@ export function jobPage(root, { id, query, signal }) {
   root.append(h("a", { class: "back", href: "#/jobs" }, "Jobs"), body);
   let onQuery = (next) => (query = next);
   load(body, signal, () => get(`ui/jobs/${id}`, signal), (overview) => {
-    onQuery = fill(body, overview, { root, signal, trouble: h("div"), job: overview.job, best: null });
+    onQuery = fill(body, overview, { root, signal, trouble: h("div"), job: overview.job, best: null, steady: steadying(overview.job) });
     onQuery(query);
   });
   return (next) => onQuery(next);
 }
 
 function describe(trial) {
-  const standing = trial.relative_time && againstDefault(trial);
+  const standing = trial.ratio && againstDefault(trial);
   return [
     h("strong", {}, `Trial ${trial.number}: ${trial.time ? duration(trial.time) : trial.outcome.replace("_", " ")}`),
     h("div", {}, [standing, trial.part].filter(Boolean).join(" · ")),
@@ -94,9 +94,10 @@ function fill(body, { points, docstring }, page) {
 
   const draw = throttled(120, signal, () => {
     const { job, best } = page;
+    page.steady = steadying(job, trials.find((trial) => trial.number === best?.trial));
     let fastest = null;
     for (const trial of trials) {
-      trial.time = steadyTime(job, trial);
+      page.steady(trial);
       if (trial.time && !(fastest?.time <= trial.time)) fastest = trial;
     }
     update(regions.title, title(job, docstring));

@@ -29,7 +29,7 @@ export function trialTable(hasParts) {
     ["Outcome", (trial) => [badge(trial.outcome), trial.number === winner && h("span", { class: "badge busy" }, "best")]],
     ...(hasParts ? [["Sizes", (trial) => (trial.part ? h("code", {}, trial.part) : "all")]] : []),
     ["Time", (trial) => (trial.time ? duration(trial.time) : "–"), "figure"],
-    ["Against the default", (trial) => (trial.relative_time ? compared(trial.relative_time) : "–"), "figure wide"],
+    ["Against the default", (trial) => (trial.ratio ? compared(trial.ratio) : "–"), "figure wide"],
     ["Ended at", (trial) => span(trial.elapsed), "figure muted wide"],
   ];
 
