@@ -6,14 +6,23 @@ from typing import Final
 
 MAX_SECONDS: Final = 24 * 60 * 60
 
-_UNIT_SECONDS: Final = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
-_DURATION: Final = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(ms|s|m|min|h|)\s*")
+_UNIT_SECONDS: Final = {
+    "ms": 0.001,
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+}
+_PART: Final = re.compile(r"([0-9]++\.?+[0-9]*+|\.[0-9]++)\s*+([a-z]*+)\s*+")
+_DURATION: Final = re.compile(rf"(?:{_PART.pattern})++")
 
 
 def seconds_in(text: str) -> float | None:
-    """None if the text is no time."""
-    match = _DURATION.fullmatch(text.lower())
-    return float(match[1]) * _UNIT_SECONDS[match[2]] if match else None
+    """None if the text is no time. Of several parts, as in `1h30m`, each needs its unit."""
+    text = text.strip().lower()
+    parts = _PART.findall(text) if _DURATION.fullmatch(text) else []
+    if not parts or not all(unit in _UNIT_SECONDS and (unit or len(parts) == 1) for _, unit in parts):
+        return None
+    return sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in parts)
 
 
 def budget_seconds(budget: float | str) -> float:

@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from loopwright._cli import app
+from loopwright._cli.batch.values import SETTINGS
 from tests.client.support import MATMUL
 
 SCALE = "def scale(X: f32[{0}, {1}]) -> f32[{0}, {1}]:\n    Y[i, j] = X[i, j] * 2\n    return Y\n"
@@ -65,6 +66,7 @@ def faults_of(name, text):
         ("floats.csv", SHEET.replace(",8,", ",8.0,").replace("1 2", '"[1, 2]"')),
         ("list.json", json.dumps([FIRST, SECOND])),
         ("object.json", "\ufeff" + json.dumps({"version": 1, "jobs": [FIRST, SECOND]}, indent=2).replace("\n", "\r\n")),
+        ("aliases.json", json.dumps([FIRST, SECOND]).replace("budget", "budget_seconds").replace("ant", "ants")),
         ("named.json", json.dumps({"first {": FIRST, 'second "': SECOND})),
         ("arrays.toml", "N = 8\n[[job]] # [it's] {\n{}[[job]]\n{}".replace("{}", "%s") % TABLES),
         ("named.toml", "[defaults]\nN = 8\n[jobs.first]\n{}[jobs.second]\n{}".format(*TABLES)),
@@ -81,6 +83,17 @@ def test_every_spelling_gives_the_same_jobs(name, text):
 def test_lists_give_all_combinations_and_tables_of_sizes_only_their_own():
     text = 'operator = "lib:softmax"\nsizes = [{M = [1, 2], N = [3, 4]}, {M = 5, N = 6}]'
     assert [tuple(job[1].values()) for job in jobs_of("one.toml", text)] == [(1, 3), (1, 4), (2, 3), (2, 4), (5, 6)]
+
+
+@pytest.mark.parametrize(("threads", "bounds"), [(2.0, ["0.5", "10"]), ("2", "0.5..10")])
+def test_numbers_may_be_in_quotes(threads, bounds):
+    assert SETTINGS["threads"](threads) == 2 and type(SETTINGS["threads"](threads)) is int
+    assert SETTINGS["ranges"]({"X": bounds}) == {"X": (0.5, 10)}
+
+
+def test_a_dry_run_saves_its_summary():
+    _, document = run("a.csv", SHEET, "--summary", "plan.json")
+    assert json.loads(Path("plan.json").read_text()) == document and document["format_version"] == 1
 
 
 def test_flags_fill_in_what_rows_leave_out():
@@ -139,6 +152,12 @@ def test_a_number_that_could_be_read_two_ways_is_refused(cell):
         ("a.csv", "\noperator,M,N,M\nlib:softmax,1,2,3\n", {2: "two columns are named M"}),
         ("a.csv", "operator,M,N,threads\nlib:softmax,1,2,3\n", {2: "use --threads"}),
         ("a.csv", "lib:softmax,1,2\noperator,M,N\nlib:softmax,1,2\n", {1: "above the header"}),
+        ("a.csv", "operator,M,N,budget\nlib:softmax,[1,2],8\n", {2: "the list that starts '[1' is cut"}),
+        ("a.csv", "operator,M,N,Constants\nlib:softmax,1,2,X\n", {2: "did you mean constant?"}),
+        ("a.csv", "operator,M,N\nsoftmax,1,2\n", {2: "write lib:softmax"}),
+        ("a.yaml", "jobs:\n- operator: lib:softmax\n", {None: "a manifest's name ends in .toml, .json"}),
+        ("a.toml", 'operator = "lib:softmax"\nM = 1\nN = 1\nseed = 1', {1: "use --seed"}),
+        ("a.toml", 'operator = "lib:softmax"\nM = 1\nN = 1\nthreads = 1.5', {1: "a whole number"}),
         ("a.csv", "lib:softmax,1,2\n", {1: "no header"}),
         ("a.csv", "operator,M\n", {None: "lists no job"}),
         ("a.csv", SHEET.encode("utf-16"), {None: "not UTF-8"}),

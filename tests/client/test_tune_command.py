@@ -13,7 +13,7 @@ import pytest
 from typer.testing import CliRunner
 
 import loopwright as lw
-from loopwright._budget import budget_seconds
+from loopwright._budget import budget_seconds, seconds_in
 from loopwright._building import pose
 from loopwright._cli import app, options, summary
 from loopwright._cli.summary import duration
@@ -148,6 +148,7 @@ def test_ranges_and_sample_inputs_reach_the_job():
         (["matmul.op", *SIZES, "--threads", "1024"], 2, "may use only"),
         (["matmul.op", *SIZES, "--out", "nowhere/k.lwk"], 2, "cannot write nowhere/k.lwk"),
         (["matmul.op", *SIZES, "--out", "."], 2, "it is a folder"),
+        (["matmul.op", *SIZES, "--out", "new/"], 2, "such as new/matmul.lwk"),
         (["matmul.op", *SIZES, "--out", "./matmul.op"], 2, "this job reads that file"),
         (["matmul.op", *SIZES, "--inputs", "none.npz"], 2, "cannot read none.npz"),
         (["matmul.op", *SIZES, "--inputs", "text.npz"], 2, "sample inputs cannot be read"),
@@ -228,6 +229,8 @@ def test_values_as_people_write_them():
         0.5,
         0.5,
     ]
+    assert [*map(seconds_in, ("1h30m", "1m 30s", "30 sec", "2 Minutes"))] == [5400, 90, 30, 120]
+    assert not any(map(seconds_in, ("", "1h30", "1 2", "1.2.3", "0:30", "1,5", "2 days", "-1", "1" * 50_000 + "?")))
     assert options.sizes(["M=1, N = 2", "K=1_000", "M=1"]) == {"M": 1, "N": 2, "K": 1000}
     assert options.ranges([f"I=-1..{2**63 - 1}", "X=-1.5..1e3"]) == {"I": (-1, 2**63 - 1), "X": (-1.5, 1000)}
     assert [*map(duration, (1.234e-6, 0.0009999, 0.01234, 0.1234, 12))] == [

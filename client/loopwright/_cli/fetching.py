@@ -5,7 +5,7 @@ from pathlib import Path
 
 from loopwright._cli import files
 from loopwright._cli.failures import UsageError
-from loopwright._cli.remote import blaming_flags, connected, report
+from loopwright._cli.remote import blaming_flags, connected, no_such_jobs, report
 from loopwright._client.cache import file_in
 from loopwright._client.connection import RequestError
 from loopwright._client.lock import Entry, Lock
@@ -17,10 +17,10 @@ from loopwright_runtime.errors import ArtifactError
 
 
 def run(
-    what: str | None, lock: Path | None, out: Path | None, url: str | None, public_key: str | None, *, as_json: bool
+    what: str | None, lock: Path | None, out: str | None, url: str | None, public_key: str | None, *, as_json: bool
 ) -> None:
     if lock is not None and what is None:
-        _fetch_pinned(read_lock(lock), out, url, public_key, as_json)
+        _fetch_pinned(read_lock(lock), Path(out) if out else None, url, public_key, as_json)
     elif what is not None and lock is None:
         _fetch_one(what, out, url, public_key, as_json)
     else:
@@ -36,10 +36,20 @@ def read_lock(path: Path) -> Lock:
         raise UsageError(str(error)) from None
 
 
-def _fetch_one(what: str, out: Path | None, url: str | None, public_key: str | None, as_json: bool) -> None:
+def _fetch_one(what: str, out: str | None, url: str | None, public_key: str | None, as_json: bool) -> None:
+    if not what.strip().isalnum():
+        raise UsageError(f"{what!r} is neither a job's id nor an artifact's hash; a lock file goes after --lock")
+    what = what.strip().lower()
     with connected(url, public_key) as client:
-        kernel = client.fetch(what)
-    path = out or Path()
+        try:
+            kernel = client.fetch(what)
+        except RequestError as error:
+            if error.status == 404 and str(error).startswith("there is no job"):
+                raise no_such_jobs([what]) from None
+            raise
+    path = Path(out or "")
+    if out and out.endswith("/"):
+        path.mkdir(parents=True, exist_ok=True)
     if path.is_dir():
         path /= Path(f"{kernel.name}.lwk").name
     files.check_writable(path, [])

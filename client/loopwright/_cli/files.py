@@ -22,7 +22,9 @@ def read_text(path: Path, fault: type[SourceError]) -> str:
         with path.open(encoding="utf-8-sig") as file:
             return file.read(_MOST_CHARACTERS_READ)
     except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        is_ready = fault is OperatorError and path.name in library.names()
+        hint = f"; for the library's operator, write {library.PREFIX}{path.name}" if is_ready else ""
+        raise UsageError(f"cannot read {path}: {error.strerror}{hint}") from None
     except UnicodeDecodeError:
         raise fault("the file is not UTF-8 text; save it as UTF-8") from None
 
@@ -39,6 +41,14 @@ def read_artifact(path: Path) -> Artifact:
 def stem(operator: Path) -> str:
     """What the files made from this operator are called, unless the user says otherwise."""
     return library.name_in(str(operator)) or operator.stem
+
+
+def kernel_file(out: str | None, operator: Path) -> Path:
+    """`out` is a text because a path drops a last slash, and would make a file of what was meant as a folder."""
+    default = f"{stem(operator)}.lwk"
+    if out and out.endswith("/"):
+        raise UsageError(f"cannot write {out}: it is a folder; name a file, such as {out}{default}")
+    return Path(out or default)
 
 
 def check_writable(out: Path, sources: list[Path]) -> None:

@@ -38,7 +38,7 @@ def numerics(text: str) -> str:
 
 
 def ranges(texts: Iterable[str]) -> dict[str, tuple[float, float]]:
-    return _assignments(texts, _bounds, "range", "INPUT=LO..HI with LO at most HI, such as --range X=0.1..10")
+    return _assignments(texts, bounds, "range", "INPUT=LO..HI with LO at most HI, such as --range X=0.1..10")
 
 
 def _assignments(texts: Iterable[str], convert: Callable[[str], T], kind: str, form: str) -> dict[str, T]:
@@ -61,13 +61,13 @@ def _size(text: str) -> Size:
     return read_size(text) if ".." in text else int(text)
 
 
-def _bounds(text: str) -> tuple[float, float]:
-    low, high = map(_number, text.split(".."))
+def bounds(text: str) -> tuple[float, float]:
+    low, high = map(number, text.split(".."))
     if "..." in text or not -math.inf < low <= high < math.inf:  # `0...5` could end at .5 or at 5.
         raise ValueError
     return low, high
 
 
-def _number(text: str) -> float:
+def number(text: str) -> float:
     """Integers stay integers: a float cannot hold every bound of an `i64`."""
     return int(text) if text.strip().lstrip("+-").isdecimal() else float(text)

@@ -46,5 +46,9 @@ def blaming_flags() -> Iterator[None]:
         raise
 
 
+def no_such_jobs(ids: list[str]) -> UsageError:
+    return UsageError(f"there is no job {', '.join(map(repr, ids[:5]))}; `loopwright jobs` lists the jobs")
+
+
 def report(document: object, text: str, *, as_json: bool) -> None:
     print(json.dumps(document, indent=2) if as_json else printable(text))

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import loopwright as lw
 from loopwright._cli import app
-from loopwright._cli.batch import following
+from loopwright._cli.batch import following, wording
 from loopwright._cli.batch import service as batch_service
 from loopwright._client import connection
 from loopwright._client.supply import Pin
@@ -163,6 +163,10 @@ def test_jobs_are_filtered_and_paged():
     [line] = run("jobs", "--name", "listed", "--cursor", page["next"]).stdout.splitlines()
     assert line.split("\t")[:2] == [ids[0], "queued"] and "N=850" in line
     assert run("jobs", "--name", "listed", "--state", "failed").stdout == ""
+    for operator in "listed.op", page["items"][0]["operator"]:
+        assert ids[0] in run("jobs", "--operator", operator, "--target", "CPU").stdout
+    assert "no target 'tpu'" in run("jobs", "--target", "tpu", code=2).stderr
+    assert "write lib:matmul" in run("jobs", "--operator", "matmul", code=2).stderr
 
     reader, writer = os.pipe()
     os.close(reader)
@@ -186,6 +190,18 @@ def test_a_terminal_gets_as_many_bars_as_fit():
     assert process.returncode == 124
     assert b"12 queued (6 not shown)" in shown and b"STATE" in shown
     assert b"[red]\\x1b]0;" in shown and b"\x1b]0;" not in shown
+
+
+def test_a_narrow_terminal_keeps_what_tells_jobs_apart(monkeypatch, capsys):
+    titles = {"a": "conv N=1 C=8 K=8", "b": "conv N=1 C=4 K=8", "c": "dense M=1 K=2 N=3", "d": "norm N=1"}
+    assert list(wording.distinct(titles, 12).values()) == ["conv C=8", "conv C=4", titles["c"], titles["d"]]
+    monkeypatch.setenv("COLUMNS", "50")
+    monkeypatch.setenv("TERM", "dumb")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    job = {"id": "f" * 16, "state": "queued", "target": "cpu", "trials": 0, "best": None, "default_seconds": None}
+    wording.print_jobs([job], [long := "conv" + " N=1" * 12])
+    first, second = capsys.readouterr().out.splitlines()[-2:]
+    assert (first.split(), second) == ([job["id"], "queued", "cpu", "0", "-"], f"  {long}")
 
 
 def test_a_local_batch_goes_on_after_ctrl_c(down, monkeypatch):

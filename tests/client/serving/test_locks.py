@@ -217,6 +217,7 @@ def test_commands_show_and_choose_a_key_s_winners(service, run):
     assert run(f"rollback {wanted} --artifact {second} --json")["artifact"] == second
 
     assert run(f"fetch {released['job']} --json")["path"] == "dense.lwk"
+    assert run(f"fetch {second} --out new/ --json")["path"] == "new/dense.lwk"
     run(f"fetch {second} --out other.lwk")
     assert (lw.load("dense.lwk").artifact, lw.load("other.lwk").artifact) == (first, second)
 
@@ -232,7 +233,8 @@ def test_commands_show_and_choose_a_key_s_winners(service, run):
     [
         ("fetch", 2, "give one thing to fetch"),
         ("fetch --lock missing.lock", 2, "cannot read missing.lock"),
-        ("fetch nothing", 1, "there is no job 'nothing'"),
+        ("fetch Nothing", 2, "there is no job 'nothing'; `loopwright jobs`"),
+        ("fetch out/loopwright.lock", 2, "goes after --lock"),
         ("revoke --reason none", 2, "give one thing to revoke"),
         ("revoke abc --reason short", 2, "64 hex digits"),
         ("history dense.op --size M=1", 2, "dense.op:1:"),

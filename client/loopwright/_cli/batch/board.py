@@ -49,7 +49,8 @@ class Board:
 
 class _Bars(Board):
     def __init__(self, jobs: Mapping[str, Job], titles: Mapping[str, str], live: Live) -> None:
-        super().__init__(jobs, titles)
+        self._title_width = max(live.console.width - 60, live.console.width // 3)
+        super().__init__(jobs, wording.distinct(titles, self._title_width))
         self._live = live
 
     def say(self, text: str) -> None:
@@ -61,9 +62,9 @@ class _Bars(Board):
         by_interest = sorted(jobs, key=lambda job: (job["state"] != "running", not is_live(job)))
         chosen = {job["id"] for job in by_interest[: max(console.height - _SPARE_LINES, 1)]}
         table = Table.grid(padding=(0, 2))
-        table.add_column(no_wrap=True, overflow="ellipsis", max_width=max(console.width - 60, console.width // 4))
+        table.add_column(no_wrap=True, overflow="ellipsis", max_width=self._title_width)
         table.add_column(no_wrap=True)
-        table.add_column(no_wrap=True, overflow="ellipsis")
+        table.add_column(no_wrap=True, overflow="ellipsis", max_width=max(console.width - self._title_width - 16, 1))
         for job in (job for job in jobs if job["id"] in chosen):
             budget = job["budget_seconds"]
             bar = ProgressBar(budget, budget if job["state"] == "succeeded" else job["spent_seconds"], width=12)

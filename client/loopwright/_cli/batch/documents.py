@@ -12,6 +12,7 @@ from typing import Any, Final
 from loopwright._cli.batch.rows import Fault, FaultsError, Place, Row, SharedSize, require_known_version
 
 _SETTINGS: Final = ("operator", "name", "target", "budget", "constant", "threads", "numerics", "priority", "ranges")
+_ALIASES: Final = {"budget_seconds": "budget", "constants": "constant"}
 _VERSIONS: Final = ("version", "format_version")
 
 # Neither parser tells where a value stood. So a sound text is read again, with this key written into every table.
@@ -102,7 +103,8 @@ def _read_table(table: dict[str, Any], outer: Row) -> tuple[list[Row], list[obje
         members = _members(members.pop(defaults)) | members
     choices: Any = [{}]
     for name, value in members.items():
-        if (word := name.casefold()) == "sizes":
+        word = _ALIASES.get(name.casefold(), name.casefold())
+        if word == "sizes":
             choices = value if isinstance(value, list) and value else [value]
         elif word != "ranges" and _holds_jobs(word, value):
             inner.append(value)

@@ -48,9 +48,10 @@ def reporting(*, as_json: bool) -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def end(ending: Ending, *, has_failures: bool) -> None:
+def end(ending: Ending, *, has_failures: bool, again: bool = False) -> None:
     if ending != "ended":
-        print(f"{_CAUSES[ending]}. Run the same command again to pick up from here.", file=sys.stderr)
+        how = "without --again" if again else "again"
+        print(f"{_CAUSES[ending]}. Run the same command {how} to pick up from here.", file=sys.stderr)
         sys.exit(_CODES[ending])
     if has_failures:
         sys.exit(FAILED)

@@ -1,17 +1,35 @@
 """`loopwright jobs`, `watch` and `cancel`."""
 
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Final
 from urllib.parse import quote
 
+from loopwright._cli import files
 from loopwright._cli.batch import endings, wording
 from loopwright._cli.batch.following import follow
 from loopwright._cli.batch.service import Service, jobs_in
 from loopwright._cli.batch.venue import Job
+from loopwright._cli.failures import UsageError
+from loopwright_runtime.errors import OperatorError
+from loopwright_runtime.host import TARGET_NAMES
 
 _PAGE_ITEMS: Final = 1000
+_OPERATOR_ID: Final = re.compile(r"op[0-9]+-[0-9a-f]+")
+
+
+def filtering(state: str | None, name: str | None, operator: str | None, target: str | None) -> dict[str, str | None]:
+    """A filter that could match no job is a slip, which an empty list would hide."""
+    if target and (target := target.strip().lower()) not in TARGET_NAMES:
+        raise UsageError(f"there is no target {target!r}; choose one of {', '.join(TARGET_NAMES)}")
+    if operator and not _OPERATOR_ID.fullmatch(operator):
+        from loopwright_compiler.language import parse_operator
+
+        operator = parse_operator(files.read_text(Path(operator), OperatorError)).id
+    return {"state": state, "name": name, "operator": operator, "target": target}
 
 
 def show(filters: Mapping[str, str | None], limit: int, cursor: str | None, url: str | None, *, as_json: bool) -> None:

@@ -1,5 +1,6 @@
 """From the files that `submit` is given to the jobs that they ask for. No bounds are proved here."""
 
+import difflib
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -24,7 +25,7 @@ MOST_BYTES: Final = 1 << 20
 MOST_JOBS: Final = 2000
 """As many as the service queues for one caller."""
 
-_FLAGS_ONLY: Final = ("threads", "numerics", "priority")
+_FLAGS_ONLY: Final = ("threads", "numerics", "priority", "range", "sampler", "seed", "stop-early")
 _READERS: Final = {".toml": documents.read_toml, ".json": documents.read_json, ".csv": sheets.read, ".tsv": sheets.read}
 
 
@@ -124,7 +125,7 @@ class _Expander:
         self._defaults = {name: values.SETTINGS[name](value) for name, value in flags.settings.items()}
         self._flag_sizes = tuple(SharedSize(name, size, None) for name, size in flags.sizes.items())
         self._search = flags.search
-        self._operators: dict[Path, Operator | str] = {}
+        self._operators: dict[Path, Operator | OperatorError | UsageError] = {}
         self._is_used: dict[SharedSize, bool] = {}
         self._orders: list[Order] = []
         self.faults: list[Fault] = []
@@ -182,13 +183,11 @@ class _Expander:
         if file not in self._operators:
             try:
                 self._operators[file] = parse_operator(files.read_text(file, OperatorError))
-            except OperatorError as error:
-                self._operators[file] = f"{location(file, error.line, error.column)}: {error.cause}"
-            except UsageError as error:
-                self._operators[file] = str(error)
-        if isinstance(operator := self._operators[file], str):
-            raise ValueError(operator)
-        return file, operator
+            except (OperatorError, UsageError) as error:
+                self._operators[file] = error
+        if not isinstance(found := self._operators[file], Operator):
+            raise ValueError(_why_unread(file, found, is_argument=place.line is None))
+        return file, found
 
     def _sizes(self, row: Row, operator: Operator, causes: list[str]) -> dict[str, object]:
         """Under the operator's names, and in its order."""
@@ -201,10 +200,8 @@ class _Expander:
         spelled: dict[str, str] = {}
         for written, value in row.sizes:
             if (name := _size_named(written, known)) is None:
-                hint = f"; for the setting, use --{written.lower()}" if written.lower() in _FLAGS_ONLY else ""
-                causes.append(
-                    f"{operator.name} has no size {written!r}; its sizes are {', '.join(known) or 'none'}{hint}"
-                )
+                its_sizes = ", ".join(known) or "none"
+                causes.append(f"{operator.name} has no size {written!r}; its sizes are {its_sizes}{_hint(written)}")
             elif name in spelled:
                 causes.append(f"the size {name} is given twice, as {spelled[name]} and {written}; keep one")
             else:
@@ -216,6 +213,27 @@ class _Expander:
                     "give that size with --size, or in the table sizes of a TOML or JSON manifest"
                 )
         return {name: given[name] for name in known if name in given}
+
+
+def _why_unread(file: Path, error: OperatorError | UsageError, *, is_argument: bool) -> str:
+    if isinstance(error, UsageError):
+        return str(error)
+    where = location(file, error.line, error.column)
+    if not is_argument:
+        return f"{where}: {error.cause}"
+    cause = error.cause + (f" (at {where})" if error.line else "")
+    if file.suffix.lower() in ("", ".op", ".py"):
+        return cause
+    return f"a manifest's name ends in {', '.join(_READERS)}, so this was read as an operator: {cause}"
+
+
+def _hint(no_size: str) -> str:
+    """The setting that may have been meant."""
+    word = no_size.lower().replace("_", "-")
+    if word in _FLAGS_ONLY:
+        return f"; for the setting, use --{word}"
+    near = difflib.get_close_matches(word.removesuffix("-seconds"), sheets.SETTINGS, n=1, cutoff=0.8)
+    return f"; did you mean {near[0]}?" if near else ""
 
 
 def _size_named(written: str, known: Collection[str]) -> str | None:

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from loopwright._cli.batch.rows import FaultsError
 from loopwright._cli.batch.venue import Job
-from loopwright._cli.failures import UsageError
-from loopwright._cli.remote import blaming_flags
+from loopwright._cli.remote import blaming_flags, no_such_jobs
 from loopwright._client.connection import RequestError
 from loopwright._client.key import Key
 from loopwright._client.records import job_from
@@ -67,8 +66,8 @@ class Service:
             query = {"id": list(ids[start : start + _MOST_IDS]), "limit": _MOST_IDS}
             answer = self.connection.send("GET", "/v1/jobs", query=query, seconds=_SECONDS_TO_LOOK, retry=retry)
             found |= {job["id"]: job for job in jobs_in(answer.json())}
-        if missing := [repr(each) for each in ids if each not in found]:
-            raise UsageError(f"there is no job {', '.join(missing[:5])}; `loopwright jobs` lists the jobs")
+        if missing := [each for each in ids if each not in found]:
+            raise no_such_jobs(missing)
         return [found[each] for each in ids]
 
     def advance(self, live: Sequence[Job], deadline: float, show: Callable[[list[Job]], None]) -> None:

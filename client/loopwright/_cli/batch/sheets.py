@@ -13,7 +13,7 @@ from loopwright._cli.batch.rows import Fault, FaultsError, Place, Row, require_k
 _Record: TypeAlias = tuple[int, list[str]]
 """The line where it starts, and its cells."""
 
-_SETTINGS: Final = ("operator", "target", "budget", "constant")
+SETTINGS: Final = ("operator", "target", "budget", "constant")
 _DELIMITERS: Final = ",;\t|"
 _VERSION: Final = re.compile(r"#?\s*format_version\s*[=:]?\s*(.*)", re.IGNORECASE)
 _OPERATOR: Final = re.compile(r"lib:\w+|\S+\.op", re.IGNORECASE)
@@ -21,7 +21,7 @@ _OPERATOR: Final = re.compile(r"lib:\w+|\S+\.op", re.IGNORECASE)
 
 def read(path: Path, text: str) -> Iterator[Row | Fault]:
     delimiter, (header_line, header) = _find_header(path, text)
-    columns = [name.casefold() if name.casefold() in _SETTINGS else name for name in header]
+    columns = [name.casefold() if name.casefold() in SETTINGS else name for name in header]
     if twice := [name for name, count in Counter(columns).items() if name and count > 1]:
         raise FaultsError(Fault(Place(path, header_line), f"two columns are named {name}; keep one") for name in twice)
     for line, cells in _records(path, text, delimiter):
@@ -66,13 +66,15 @@ def _read_title(place: Place, cells: list[str]) -> Iterator[Fault]:
 
 def _read_row(place: Place, columns: list[str], header: list[str], cells: list[str]) -> Row | Fault:
     for number, cell in enumerate(cells):
+        if cell[:1] in ("[", "{") and cell[-1] not in "]}":
+            return Fault(place, f'the list that starts {cell[:40]!r} is cut at its cell\'s end; write "[1, 2]" or 1 2')
         if cell and not (number < len(columns) and columns[number]):
             advice = "name the column, or put a list in quotes"
             return Fault(place, f"{cell[:40]!r} is in column {number + 1}, which has no name; {advice}")
     given = [each for each in zip(columns, header, cells, strict=False) if each[2]]
     return Row(
         place,
-        settings={name: cell for name, _, cell in given if name in _SETTINGS},
-        sizes=tuple((name, cell) for name, _, cell in given if name not in _SETTINGS),
-        reserved=tuple(written for name, written, _ in given if name in _SETTINGS),
+        settings={name: cell for name, _, cell in given if name in SETTINGS},
+        sizes=tuple((name, cell) for name, _, cell in given if name not in SETTINGS),
+        reserved=tuple(written for name, written, _ in given if name in SETTINGS),
     )

@@ -44,11 +44,16 @@ def run(request: Request, *, as_json: bool) -> None:
         wanted, faults = orders.read(request.paths, request.flags)
         if faults or request.dry_run:
             _check_here(wanted, faults, request.local)
+            document = {"format_version": results.FORMAT_VERSION, "jobs": list(map(results.planned, wanted))}
+            document |= {"queued": 0, "lock": None}
+            if request.summary:
+                results.check_destination(request.summary, request.paths)
+                results.save(request.summary, document)
             lines = [wording.one_line(f"{order.place}: {order.title}") for order in wanted]
             budget = (
                 f"{count(len(wanted), 'job')}, with budgets of {sum(order.budget for order in wanted):,g} s in all."
             )
-            report({"jobs": list(map(results.planned, wanted))}, "\n".join([*lines, budget]), as_json=as_json)
+            report(document, "\n".join([*lines, budget]), as_json=as_json)
             return
         if request.out:
             collecting.prepare(request.out)
@@ -115,7 +120,8 @@ def _see_through(request: Request, venue: Venue, wanted: Sequence[Order], as_jso
             f"{wording.tally(jobs.values())}."
             + (f" {count(saved, 'kernel')} in {out}, pinned by {lock}." if out else "")
         )
-    endings.end(ending, has_failures=any(each["error"] or each["state"] == "cancelled" for each in records))
+    has_failures = any(each["error"] or each["state"] == "cancelled" for each in records)
+    endings.end(ending, has_failures=has_failures, again=request.again)
 
 
 def _announce(jobs: Sequence[Job], queued: int, *, with_obstacles: bool) -> None:

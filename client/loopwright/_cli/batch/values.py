@@ -4,9 +4,11 @@ import math
 import re
 import reprlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Final
 
 from loopwright._budget import budget_seconds
+from loopwright._cli import options
 from loopwright_runtime.host import MAX_THREADS, TARGET_NAMES
 from loopwright_runtime.names import as_identifier
 from loopwright_runtime.numerics import known_numerics
@@ -15,6 +17,7 @@ from loopwright_runtime.sizes import Size, read_size
 _MOST_PRIORITY: Final = 1000
 
 _SEPARATORS: Final = re.compile(r"[\s,;|]+")
+_BRACKETS: Final = ("[]", "{}")
 _GROUPED: Final = re.compile(r"[1-9][0-9]{0,2}([,.'\u2019\u00a0\u202f][0-9]{3})+([.,]0+)?|[0-9]+,0+")
 _LEADING_ZERO: Final = re.compile(r"[0-9][\s,]0[0-9]")
 _EXPONENT: Final = re.compile(r"[0-9]+([.,][0-9]+)?e[-+]?[0-9]+", re.IGNORECASE)
@@ -54,7 +57,9 @@ def _items(value: object) -> list[object]:
 
 
 def _words(text: str) -> list[str]:
-    return [word for word in _SEPARATORS.split(text.strip().removeprefix("[").removesuffix("]")) if word]
+    """Half a pair of brackets stays in its word: it is what is left of a list that was cut at its commas."""
+    text = text.strip()
+    return [word for word in _SEPARATORS.split(text[1:-1] if text[:1] + text[-1:] in _BRACKETS else text) if word]
 
 
 def _text(name: str, value: object) -> str:
@@ -64,9 +69,18 @@ def _text(name: str, value: object) -> str:
 
 
 def _whole(name: str, value: object, low: int, high: int) -> int:
-    if type(value) is not int or not low <= value <= high:
+    number = _number(value)
+    if number is None or not low <= number <= high or number % 1:
         raise ValueError(f"{name} must be a whole number from {low} to {high}, not {reprlib.repr(value)}")
-    return value
+    return int(number)
+
+
+def _number(value: object) -> float | None:
+    """It may be in quotes."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return options.number(value)
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
 def _target(value: object) -> str:
@@ -90,15 +104,18 @@ def _constant(value: object) -> tuple[str, ...]:
 
 
 def _ranges(value: object) -> dict[str, tuple[float, float]]:
-    def are_bounds(pair: object) -> bool:
-        match pair:
-            case (int() | float() as low, int() | float() as high) if bool not in (type(low), type(high)):
-                return -math.inf < low <= high < math.inf
-        return False
+    def bounds(pair: object) -> tuple[float, float]:
+        if isinstance(pair, str):
+            return options.bounds(pair)
+        match [*map(_number, pair)] if isinstance(pair, list | tuple) else None:
+            case [int() | float() as low, int() | float() as high] if -math.inf < low <= high < math.inf:
+                return low, high
+        raise ValueError
 
-    if not isinstance(value, dict) or not all(map(are_bounds, value.values())):
-        raise ValueError("ranges must give the lowest and highest test value of inputs, as in {X = [0.1, 10]}")
-    return {as_identifier(name): (low, high) for name, (low, high) in value.items()}
+    if isinstance(value, dict):
+        with suppress(ValueError):
+            return {as_identifier(name): bounds(pair) for name, pair in value.items()}
+    raise ValueError("ranges must give the lowest and highest test value of inputs, as in {X = [0.1, 10]}")
 
 
 SETTINGS: Final[Mapping[str, Callable[[object], Any]]] = {

@@ -1,7 +1,7 @@
 """Jobs, in words and tables."""
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
@@ -27,6 +27,19 @@ def sizes(given: Mapping[str, Any]) -> str:
 
 def title(job: Job) -> str:
     return f"{job['name']} {sizes(job['sizes'])}".strip()
+
+
+def distinct(titles: Mapping[str, str], width: int) -> dict[str, str]:
+    """Titles that are too long, without the sizes that all of their name share."""
+    kin = defaultdict(list)
+    for words in map(str.split, dict.fromkeys(titles.values())):
+        kin[words[0]].append({word for word in words[1:] if "=" in word})
+    shared = {name: set.intersection(*sets) if len(sets) > 1 else set() for name, sets in kin.items()}
+
+    def shortened(name: str, *words: str) -> str:
+        return " ".join([name, *(word for word in words if word not in shared[name])])
+
+    return {job: text if len(text) <= width else shortened(*text.split()) for job, text in titles.items()}
 
 
 def speedup(job: Job) -> float | None:
@@ -62,13 +75,14 @@ def print_jobs(jobs: Sequence[Job], titles: Sequence[str]) -> None:
             print(*row, sep="\t")
         return
     from rich.console import Console
-    from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, pad_edge=False)
-    for heading in ("JOB", "STATE", "TARGET", "TRIALS", "BEST"):
-        table.add_column(heading, no_wrap=True, justify="right" if heading == "TRIALS" else "left")
-    table.add_column("OPERATOR", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(cell, colour(cell) if number == 1 else "") for number, cell in enumerate(row)))
-    Console().print(table)
+    console, rows = Console(), [["JOB", "STATE", "TARGET", "TRIALS", "BEST", "OPERATOR"], *rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    # Nothing is cut short, since ids are for copying. Operators that do not fit beside their jobs go below them.
+    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= console.width else "\n  "
+    for job, state, target, trials, time, name in rows:
+        rest = f"  {target:{widths[2]}}  {trials:>{widths[3]}}  {time:{widths[4]}}{gap}{name}"
+        console.print(
+            Text.assemble(f"{job:{widths[0]}}  ", (f"{state:{widths[1]}}", colour(state)), rest), soft_wrap=True
+        )

@@ -13,7 +13,7 @@ from loopwright._cli.lists import CommandWithLists
 
 app = Typer()
 
-JobIds = Annotated[list[str], Argument(metavar="JOB...", help="The ids of jobs.")]
+JobIds = Annotated[list[str], Argument(metavar="JOB", help="The ids of jobs.")]
 Timeout = Annotated[
     str | None, Option(metavar="TIME", help="Stop waiting after this long, such as 90s or 8h. The jobs stay.")
 ]
@@ -24,7 +24,7 @@ def submit(
     paths: Annotated[
         list[Path],
         Argument(
-            metavar="FILE...",
+            metavar="FILE",
             help="Operators (files, or lib:NAME) or manifests (.toml, .json, .csv).",
             readable=False,
             autocompletion=completion.operators,
@@ -87,18 +87,21 @@ def jobs(
         Literal["queued", "running", "succeeded", "failed", "cancelled"] | None, Option(help="Only jobs in this state.")
     ] = None,
     name: Annotated[str | None, Option(metavar="TEXT", help="Only operators with this in their name.")] = None,
-    operator: Annotated[str | None, Option(metavar="ID", help="Only the operator with this id.")] = None,
-    target: Annotated[str | None, Option(metavar="NAME", help="Only cpu, cuda, or one instruction set.")] = None,
+    operator: Annotated[str | None, Option(metavar="ID", help="Only this operator: an id, a file or lib:NAME.")] = None,
+    target: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Only cpu, cuda, or one instruction set.", autocompletion=completion.targets),
+    ] = None,
     limit: Annotated[int, Option(metavar="N", min=1, help="The most jobs to list.")] = 100,
     cursor: Annotated[str | None, Option(metavar="NEXT", help="Go on from where an earlier list ended.")] = None,
     url: Url = None,
     json: Json = False,
 ) -> None:
     """List the service's jobs, newest first."""
-    with reporting_failures(as_json=json):
-        from loopwright._cli.batch.jobs import show
+    with reporting_failures(Path(operator or ""), as_json=json):
+        from loopwright._cli.batch.jobs import filtering, show
 
-        show({"state": state, "name": name, "operator": operator, "target": target}, limit, cursor, url, as_json=json)
+        show(filtering(state, name, operator, target), limit, cursor, url, as_json=json)
 
 
 @app.command()

@@ -43,7 +43,7 @@ def bench(
     files: Annotated[
         list[Path],
         Argument(
-            metavar="FILE...",
+            metavar="FILE",
             help="Kernels (.lwk), operators' files, or lib:NAME.",
             readable=False,
             autocompletion=completion.operators,

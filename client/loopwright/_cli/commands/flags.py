@@ -44,7 +44,7 @@ ScheduleFile = Annotated[
     Path | None, Option(metavar="FILE", help="The schedule.  [default: the target's default schedule]", readable=False)
 ]
 KernelFile = Annotated[
-    Path | None, Option(metavar="FILE.lwk", help="Where to save the kernel.  [default: FILE.lwk, here]", readable=False)
+    str | None, Option(metavar="FILE.lwk", help="Where to save the kernel.  [default: FILE.lwk, here]")
 ]
 Sizes = Annotated[
     list[str] | None,

@@ -64,7 +64,7 @@ def tune(
             numerics=options.numerics(numerics),
             ranges=options.ranges(ranges or ()),
             inputs=inputs,
-            out=out or Path(f"{files.stem(file)}.lwk"),
+            out=files.kernel_file(out, file),
             settings=tuning.settings(sampler, seed, stop_early),
         )
         tuning.run(request, as_json=json)
@@ -130,4 +130,4 @@ def build(
         from loopwright._cli import compiling, files, subject
 
         wanted = subject.read(file, schedule, size, constant, target, numerics, threads)
-        compiling.build(wanted, out or Path(f"{files.stem(file)}.lwk"), as_json=json)
+        compiling.build(wanted, files.kernel_file(out, file), as_json=json)

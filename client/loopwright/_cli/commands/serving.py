@@ -37,11 +37,10 @@ def fetch(
         Path | None, Option(metavar="FILE", help="Fetch all that this lock file pins.", readable=False)
     ] = None,
     out: Annotated[
-        Path | None,
+        str | None,
         Option(
             metavar="PATH",
-            help="The .lwk file, or a folder.  [default: NAME.lwk, here; with --lock, the cache]",
-            readable=False,
+            help="The .lwk file, or a folder, such as kernels/.  [default: NAME.lwk, here; with --lock, the cache]",
         ),
     ] = None,
     url: Url = None,
