@@ -151,6 +151,15 @@ CASES = {
         sizes={"M": 3, "N": 9},
         gpu=True,
     ),
+    "an operand's tile runs past the cache that it is copied from": case(
+        "(A: bf16[M, K], B: bf16[N, K]) -> f32[M, N]",
+        "Y[i, j] = sum(A[i, k] * B[j, k] for k in range(K))",
+        schedule="BS = Y.cache_operand(B, j, k)\nio, ii = Y.split(i, 16)\njo, ji = Y.split(j, 8)\n"
+        'ko, ki = Y.split(k, 16)\nY.reorder(io, jo, ko, ii, ji, ki)\nY.tensorize(ii, "mma_m16n8k16")\n'
+        'BS.compute_at(Y, ko)\nW = BS.cache_write("local")\nW.compute_at(BS, j)',
+        sizes={"M": 3, "N": 9, "K": 5},
+        gpu=True,
+    ),
     "a guard on a clamped index bounds it": case(
         "(A: f32[5]) -> f32[9]",
         "Y[i] = A[clamp(i - 2, 0, 5) - 1] if clamp(i - 2, 0, 5) >= 1 else 0",

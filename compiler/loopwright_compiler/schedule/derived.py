@@ -142,7 +142,7 @@ def cache_write(schedule: Schedule, plan: Plan, names: tuple[str, ...], scope: s
     )
     copy = replace(
         plan,
-        stage=replace(old, values=tuple([Load(buffer, old.axes) for buffer in buffers]), reduction=None),
+        stage=replace(old, values=tuple([_copied(buffer, old) for buffer in buffers]), reduction=None),
         loops=plan.spatial_loops,
         reducing=frozenset(),
         lookaheads=(),
@@ -152,6 +152,13 @@ def cache_write(schedule: Schedule, plan: Plan, names: tuple[str, ...], scope: s
     )
     schedule = _handed_over(schedule.with_plan(copy), plan, cache, frozenset())
     return _with_stage_before(schedule, cache, plan.name, numbering)
+
+
+def _copied(cache: Buffer, stage: Stage) -> Expr:
+    """An operand's tiles run on past its domain, and its cache's do not."""
+    ends = zip(stage.axes, stage.buffers[0].zero_from or (), strict=False)
+    inside = build.all_of([axis < end for axis, end in ends])
+    return build.select(inside, Load(cache, stage.axes), build.constant(0, cache.dtype))
 
 
 def rfactor(schedule: Schedule, plan: Plan, names: tuple[str, ...], loop: Var, factor_axis: int = 0) -> Schedule:
