@@ -165,3 +165,10 @@ def test_failures_name_the_right_file(line, start, cause):
     assert result.stderr.startswith(start)
     assert cause in json.loads(result.stdout)["error"]["message"]
     assert not list(Path().glob("*.lwk"))
+
+
+def test_check_refuses_a_read_that_no_sizes_could_keep_in_bounds():
+    Path("shifted.op").write_text("def shifted(X: f32[N]) -> f32[N]:\n    Y[i] = X[i + 1]\n    return Y\n")
+    result = invoke("check shifted.op")
+    assert result.exit_code == 2 and result.stderr.startswith("shifted.op:2:12: error: ")
+    assert "reads outside X" in result.stderr

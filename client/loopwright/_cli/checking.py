@@ -8,7 +8,7 @@ from loopwright._cli.failures import printable
 from loopwright._cli.subject import Subject
 from loopwright_compiler import Problem
 from loopwright_compiler.depth import deep_recursion
-from loopwright_compiler.ir.expr import TRUE
+from loopwright_compiler.ir.expr import FALSE, TRUE
 from loopwright_compiler.ir.printer import show
 from loopwright_compiler.lower.passes import lower
 from loopwright_compiler.lower.sites import describe
@@ -16,6 +16,7 @@ from loopwright_compiler.pipeline.stage import Pipeline, Tensor
 from loopwright_compiler.schedule.state import Plan
 from loopwright_compiler.schedule.variants import condition_text
 from loopwright_compiler.variants import Variant, lower_variants
+from loopwright_runtime.errors import OperatorError
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +101,10 @@ def _checks(pipeline: Pipeline) -> Iterator[_Check]:
     for requirement in pipeline.requirements:
         if requirement.buffer is not None and requirement.condition is not TRUE:
             fault = pipeline.faults[requirement.fault - 1]
+            if requirement.condition is FALSE:
+                cause = f"this reads outside {requirement.buffer.name}, whatever the sizes"
+                advice = "guard the read with a condition, or read through pad, repeat_edge or mirror"
+                raise OperatorError(f"{cause}; {advice}", fault.line, fault.column)
             message = f"the read of {requirement.buffer.name} needs {show(requirement.condition)}"
             yield _Check("call", message, fault.line, fault.column)
     yield from (_Check("run", f.message, f.line, f.column) for f in pipeline.faults if f.kind != "sizes")
