@@ -92,8 +92,8 @@ def test_numbers_may_be_in_quotes(threads, bounds):
 
 
 def test_a_dry_run_saves_its_summary():
-    _, document = run("a.csv", SHEET, "--summary", "plan.json")
-    assert json.loads(Path("plan.json").read_text()) == document and document["format_version"] == 1
+    _, document = run("a.csv", SHEET, "--summary", "new/a.json")
+    assert json.loads(Path("new/a.json").read_text()) == document and document["format_version"] == 1
 
 
 def test_flags_fill_in_what_rows_leave_out():

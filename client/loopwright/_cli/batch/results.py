@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 
@@ -55,6 +56,8 @@ def record(order: Order, job: Job, outcome: Saved | ArtifactError | None) -> dic
 def check_destination(path: Path, inputs: Sequence[Path]) -> None:
     if path.suffix.lower() not in (".csv", ".json"):
         raise UsageError(f"--summary takes a file that ends in .csv or .json, not {path}")
+    with suppress(OSError):  # The next check says what is wrong.
+        path.parent.mkdir(parents=True, exist_ok=True)
     try:
         files.check_writable(path, list(inputs))
     except UsageError as error:
