@@ -206,6 +206,7 @@ def test_tokens_decide_who_may_roll_back_behind_a_prefix(page, errors, store):
         page.goto(f"{url}#/kernels")
         sign_in(page, reader[:-1])
         expect(page.get_by_role("alert")).to_contain_text("unknown")
+        expect(link(page, "Workers")).to_be_hidden()
         excuse(errors, "401")
         sign_in(page, f" {reader} ")
         link(page, "row_sum").click()
