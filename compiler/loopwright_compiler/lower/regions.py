@@ -42,7 +42,8 @@ class Regions:
                     for reader in readers
                     for read in self._carrying.reads(reader.stage, buffers, covered(reader), place.facts)
                 ]
-                box = cover(reads, from_origin(limits) if self._threads.is_fragment(plan) else limits, place.facts)
+                widest = from_origin(limits, place.facts) if self._threads.is_fragment(plan) else limits
+                box = cover(reads, widest, place.facts)
                 box = place.for_all_threads(box, limits) if self._threads.is_shared(plan) else box
                 if is_operand(plan):
                     box = whole_tiles(plan, box, readers[0], fixed if readers[0] is host else (), place)

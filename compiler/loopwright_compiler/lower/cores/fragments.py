@@ -6,7 +6,7 @@ Its located indices start with the lanes that hold the element. Those are proved
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from loopwright_compiler.ir.expr import ZERO, Buffer, Const, Expr, Load, Var
+from loopwright_compiler.ir.expr import ZERO, Buffer, Expr, Load, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.interval import Box, Interval
 from loopwright_compiler.ir.matrix import ROW, TERM, Product
@@ -49,13 +49,9 @@ class Fragment:
         return Fragment(plan, Layout((*lanes, *kept), tuple(relations)), tuple(lanes.values()))
 
 
-def from_origin(limits: Box) -> Box:
+def from_origin(limits: Box, facts: Facts) -> Box:
     """A fragment starts where its readers' tiles do, even if its first rows or columns are never needed."""
-    return tuple([Interval(ZERO, span.last) if _is_positive(span.first) else span for span in limits])
-
-
-def _is_positive(expr: Expr) -> bool:
-    return isinstance(expr, Const) and expr.value > 0
+    return tuple([Interval(ZERO, span.last) if facts.at_most(ZERO, span.first) else span for span in limits])
 
 
 def _axis_of(loop: Var, plan: Plan) -> Var:
@@ -101,7 +97,10 @@ def _require_own(
     for load in loads:
         if fragment := fragments.get(load.buffer):
             for index, lane in zip(load.children, fragment.lanes, strict=False):
-                if simplify(spelled(simplify(index, facts)) - in_thread(lane), facts) is not ZERO:
+                place, own = simplify(index, facts), in_thread(lane)
+                # A guard that leaves one lane turns its name into a constant, which says nothing of the thread's index.
+                gaps = [spelled(place) - own, *[place - name for name, value in named.items() if value is own]]
+                if all(simplify(gap, facts) is not ZERO for gap in gaps):
                     raise _elsewhere(fragment.plan, "a thread needs elements that another one holds")
 
 
