@@ -47,6 +47,7 @@ def attention(source, depth=24, keys=75):
 
 ATTENTION = example("attention_f16.op")
 SCALE = "rsqrt(f32(D))"
+CROSS = ATTENTION.replace("K: f16[B, L, D], V: f16[B, L, D]", "K: f16[B, N, D], V: f16[B, N, D]").replace("(L)", "(N)")
 CHANNELS_LAST = """def strided(X: bf16[N, 2 * H + 1, 2 * W + 1, C], F: bf16[3, 3, C, K]) -> bf16[N, H, W, K]:
     Y[n, y, x, k] = sum(
         X[n, 2 * y + r, 2 * x + s, c] * F[r, s, c, k] for r in range(3) for s in range(3) for c in range(C)
@@ -193,6 +194,24 @@ def test_attention_is_one_launch_that_stores_no_scores(name):
     assert {part.buffer.name for part in allocations if part.scope in ("global", "shared")} == {
         f"{source}_tile" for source in "QKV"
     }
+
+
+@pytest.mark.parametrize(
+    ("source", "given", "sizes", "has_cores"),
+    [
+        (CROSS, "BLND", {"L": 16, "N": 1, "D": 16}, True),
+        (CROSS.replace("range(N)", "range(N) if k <= i + N - L"), "BD", {"L": 21, "N": 13, "D": 16}, True),
+        (ATTENTION, "BL", {"L": 9, "D": 72}, True),
+        (ATTENTION.replace("f16(E[b, i, k])", "E[b, i, k]"), "BLD", {"L": 17, "D": 16}, False),
+    ],
+    ids=["one key", "last query sees all", "open depth", "weights in f32"],
+)
+def test_unusual_attention_is_one_launch_too(source, given, sizes, has_cores):
+    sizes = sizes | {"B": 1}
+    problem = problem_of(source, {name: sizes[name] for name in given})
+    schedule = default_schedule(problem, H100)
+    assert (schedule.count("blockIdx"), "tensorize" in schedule) == (1, has_cores)
+    assert_kernel_right(simulate(problem, schedule), problem, schedule, sizes)
 
 
 def test_the_search_starts_with_the_forms_that_only_hopper_has():

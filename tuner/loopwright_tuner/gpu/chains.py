@@ -7,14 +7,11 @@ from typing import Final, Literal, TypeAlias
 
 from loopwright_compiler.ir.expr import Load, Var
 from loopwright_compiler.ir.walk import nodes
-from loopwright_compiler.pipeline.naming import unused_name
 from loopwright_compiler.schedule.softmax import softmax_in
 from loopwright_compiler.schedule.state import Schedule
-from loopwright_compiler.schedule.steps import apply_statement
-from loopwright_compiler.schedule.syntax import parse_schedule
-from loopwright_runtime.errors import ScheduleError
 from loopwright_tuner.gpu.products import Product, is_rectangular, narrowing_stages, product_over
 from loopwright_tuner.gpu.reads import length_of
+from loopwright_tuner.rehearsal import Rehearsal
 from loopwright_tuner.structure import Graph, Profile
 
 Roles: TypeAlias = dict[Literal["query", "key"], Var]
@@ -38,57 +35,19 @@ class Chain:
     members: dict[str, Roles]
 
 
-class _Trial:
-    """Steps on a copy of a schedule, so that nothing has changed if there turns out to be no chain."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.steps = schedule, list[str]()
-
-    @property
-    def graph(self) -> Graph:
-        return Graph([plan.stage for plan in self.schedule.plans.values()], self.schedule.pipeline)
-
-    def apply(self, line: str) -> None:
-        self.schedule = apply_statement(self.schedule, *parse_schedule(line))
-        self.steps.append(line)
-
-    def absorb(self, name: str) -> str:
-        """Gives the last of the pointwise stages that follow a reduction, which takes it over."""
-        while len(readers := (graph := self.graph).readers(graph.profiles[name])) == 1:
-            try:
-                self.apply(f"{readers[0].stage.name}.absorb({name})")
-            except ScheduleError:  # The step knows best what counts as an epilogue.
-                break
-            name = readers[0].stage.name
-        return name
-
-    def narrow(self, name: str) -> bool:
-        graph = self.graph
-        hiding = narrowing_stages(graph, graph.profiles[name])
-        for stage in hiding or ():
-            self.apply(f"{stage}.inline()")
-        return hiding is not None
-
-
 def chain_ending_in(schedule: Schedule, name: str) -> Chain | None:
-    trial = _Trial(schedule)
-    if not trial.narrow(name):
+    rehearsal = Rehearsal(schedule)
+    if not _narrow(rehearsal, name):
         return None
-    host = trial.absorb(name)
-    if (softmax := softmax_in(trial.schedule, trial.schedule.plans[host])) is None:
+    host = rehearsal.absorb(name)
+    if (softmax := softmax_in(rehearsal.schedule, rehearsal.schedule.plans[host])) is None:
         return None
-    if (first := _product_behind(trial, softmax.top)) is None or not trial.narrow(first):
+    if (first := _product_behind(rehearsal, softmax.top)) is None or not _narrow(rehearsal, first):
         return None
-    first = trial.absorb(first)
-    _inline_masks(trial, first, host)
-    steps, plan = tuple(trial.steps), trial.schedule.plans[host]
-    outer, inner = unused_name("outer", plan.names), unused_name("inner", plan.names)
-    try:
-        trial.apply(f"{outer}, {inner} = {host}.split({plan.reduction_loops[0].label}, 16)")
-        trial.apply(f"{host}.online({softmax.top}, {outer})")
-    except ScheduleError:
+    first = rehearsal.absorb(first)
+    _inline_masks(rehearsal, first, host)
+    if (graph := rehearsal.online(host, softmax.top)) is None:
         return None
-    graph = trial.graph
     mixing = _mixing(graph, graph.profiles[host], softmax.rows)
     between = _between(graph, first, host)
     if mixing is None or any(graph.profiles[name].stage.buffers[0] in mixing.right.value.buffers for name in between):
@@ -98,12 +57,20 @@ def chain_ending_in(schedule: Schedule, name: str) -> Chain | None:
     scores = product_over(graph, graph.profiles[first], (members[first]["query"],), (members[first]["key"],))
     if scores is None or len(scores.terms) > 1 or not is_rectangular(scores.profile):
         return None
-    return Chain(steps, graph, scores, mixing, softmax.top, members)
+    return Chain(tuple(rehearsal.steps), graph, scores, mixing, softmax.top, members)
 
 
-def _product_behind(trial: _Trial, top: str) -> str | None:
+def _narrow(rehearsal: Rehearsal, name: str) -> bool:
+    graph = rehearsal.graph
+    hiding = narrowing_stages(graph, graph.profiles[name])
+    for stage in hiding or ():
+        rehearsal.apply(f"{stage}.inline()")
+    return hiding is not None
+
+
+def _product_behind(rehearsal: Rehearsal, top: str) -> str | None:
     """The first reduction with as many points as the maximum has terms, looking back through pointwise stages."""
-    graph = trial.graph
+    graph = rehearsal.graph
     waiting, rank = [graph.profiles[top]], len(graph.profiles[top].extents)
     for profile in waiting:
         for maker in [graph.makers[access.buffer] for access in profile.accesses if access.buffer in graph.makers]:
@@ -123,10 +90,10 @@ def _between(graph: Graph, first: str, host: str) -> list[str]:
     return names
 
 
-def _inline_masks(trial: _Trial, first: str, host: str) -> None:
+def _inline_masks(rehearsal: Rehearsal, first: str, host: str) -> None:
     """A mask or a bias that is quick to work out would otherwise be stored for every pair of a query and a key."""
-    for name in trial.graph.profiles:
-        graph = trial.graph
+    for name in rehearsal.graph.profiles:
+        graph = rehearsal.graph
         profile, between = graph.profiles[name], _between(graph, first, host)
         factors = graph.profiles[first].stage.reduction
         assert factors is not None
@@ -134,7 +101,7 @@ def _inline_masks(trial: _Trial, first: str, host: str) -> None:
         is_light = not (profile.lengths or profile.stage.results) and profile.work <= _INSTRUCTIONS_OF_A_MASK
         is_inside = all(reader.stage.name in between for reader in graph.readers(profile))
         if is_light and is_inside and not is_operand and name not in between:
-            trial.apply(f"{name}.inline()")
+            rehearsal.apply(f"{name}.inline()")
 
 
 def _mixing(graph: Graph, host: Profile, rows: tuple[object, ...]) -> Product | None:

@@ -13,13 +13,17 @@ from loopwright_tuner.gpu.device import LINE_BYTES, WARPS_ISSUED, ranked
 _INSTRUCTIONS_PER_WEIGHT: Final = 8
 _OTHER_REGISTERS: Final = 56
 _REGISTERS_FOR_RAGGED_TILES: Final = 48
+_REGISTERS_FOR_AN_OPEN_SIZE: Final = 16
+_REGISTERS_FOR_PIECES: Final = 48
 
 
 @dataclass(frozen=True, slots=True)
 class Heads:
     """`depths` are those of a key and of a value, in whole instructions. `scoring` counts a score's own operations.
 
-    It `is_ragged` if the keys that count differ from query to query, so that some tiles go term by term.
+    It `is_ragged` if the keys that count differ from query to query, so that some tiles go term by term. It
+    `is_deep` if a key comes in several pieces of that depth. `open_sizes` counts loops whose edges may lie anywhere,
+    and `biases` the reads that differ from score to score.
     """
 
     batch: int
@@ -28,7 +32,10 @@ class Heads:
     depths: tuple[int, int]
     is_gathered: bool
     is_ragged: bool
+    is_deep: bool
+    open_sizes: int
     scoring: int
+    biases: int
     form: Form
     target: GpuTarget
 
@@ -81,8 +88,9 @@ def _registers(heads: Heads, option: Pass) -> float:
     """The totals, the scores and the weights made of them, and the addresses or values of what is being fetched."""
     fetched = option.keys * sum(heads.depths) / (option.teams * _team(heads))
     fetching = 0 if heads.form.fill == "producer" else fetched * (2 if heads.is_gathered else 0.25)
-    tiles = option.queries * (heads.depths[1] + 1.5 * option.keys) / _team(heads)
-    return _OTHER_REGISTERS + tiles + fetching + _REGISTERS_FOR_RAGGED_TILES * heads.is_ragged
+    tiles = option.queries * (heads.depths[1] + (1.5 + 0.5 * heads.biases) * option.keys) / _team(heads)
+    edges = max(_REGISTERS_FOR_RAGGED_TILES * heads.is_ragged, _REGISTERS_FOR_AN_OPEN_SIZE * heads.open_sizes)
+    return _OTHER_REGISTERS + tiles + fetching + edges + _REGISTERS_FOR_PIECES * heads.is_deep
 
 
 def _cycles(heads: Heads, option: Pass, count: int) -> float:

@@ -31,8 +31,8 @@ _MOST_STAGED: Final = 4
 def write_gpu_schedule(draft: Draft, target: GpuTarget) -> None:
     chains = {chain.mixing.profile.stage.name: chain for chain in find_chains(draft, target)}
     chained = {name for host, chain in chains.items() for name in (host, *chain.members)}
-    products = find_products(draft, target, chained)
-    written = write_attentions(draft, target, {*chained, *products})
+    written = write_attentions(draft, target, chained)
+    products = find_products(draft, target, {*chained, *written})
     factor_across_blocks(draft, target, {*chained, *products, *written})
     contractions = stage_contractions(draft, {*chained, *products, *written})
     kept = chained.union(written, *contractions.values())
