@@ -10,6 +10,7 @@ from typing import Final, TypeAlias
 
 from loopwright_compiler.ir.expr import Buffer, Expr, Load, Var
 from loopwright_compiler.ir.intrinsic import Intrinsic, Operands
+from loopwright_compiler.language.tree import Position
 
 # These are bound further in than any loop, and so have the ids after the loops'.
 ROW, COLUMN, TERM = [Var((1 << 24) - 3 + n, label) for n, label in enumerate(("row", "column", "term"))]
@@ -85,6 +86,7 @@ class Product(Intrinsic):
     left: Expr
     right: Expr
     feeds: Feeds | None = None
+    at: Position | None = None
 
     @property
     def expressions(self) -> tuple[Expr, ...]:

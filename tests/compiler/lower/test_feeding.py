@@ -120,7 +120,7 @@ def test_a_tile_that_starts_at_a_bound_has_a_descriptor_if_the_bound_is_aligned(
 )
 def test_a_right_operand_must_fit_a_descriptor(storage, change, cause):
     matmul = Matmul("wgmma_m64n128k16", (128, 128, 32), storage=storage)
-    with pytest.raises(ScheduleError, match=cause):
+    with pytest.raises(ScheduleError, match=f"line [0-9]+.*{cause}"):
         parts(matmul, Product, matmul.schedule.replace(*change))
 
 

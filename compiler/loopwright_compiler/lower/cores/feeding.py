@@ -133,7 +133,7 @@ class _Run:
         if self._instruction.is_asynchronous and matrix and (descriptor := matrix.descriptor()):
             self._ready[side, operand] = descriptor
         elif self._instruction.is_asynchronous and side is COLUMN:
-            raise refusal(self._why_not_described(operand, is_shared=matrix is not None))
+            raise refusal(self._why_not_described(operand, is_shared=matrix is not None), self._products[0].at)
         elif matrix and (row := self._row(matrix)):
             self._load(side, operand, *row, later)
         else:

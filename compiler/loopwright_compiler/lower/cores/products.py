@@ -86,7 +86,7 @@ class Multiplying(Reducing):
         def instruction(at: Frontier) -> Product:
             left = self._guarded(self._factors[0], [*guards.rows, *guards.terms], at.place)
             right = self._guarded(self._factors[1], [*guards.columns, *guards.terms], at.place)
-            return Product(self._instruction, total, left, right)
+            return Product(self._instruction, total, left, right, at=self._at)
 
         if not guards.ragged:
             return self._wrap(2, staying, instruction, around)
