@@ -8,49 +8,10 @@ from dataclasses import dataclass
 from loopwright_compiler.ir.build import is_op
 from loopwright_compiler.ir.expr import Load, Var
 from loopwright_compiler.ir.walk import nodes
-from loopwright_compiler.pipeline.naming import unused_name
 from loopwright_compiler.schedule.softmax import Softmax, softmax_in
 from loopwright_compiler.schedule.state import Schedule
-from loopwright_compiler.schedule.steps import apply_statement
-from loopwright_compiler.schedule.syntax import parse_schedule
-from loopwright_runtime.errors import ScheduleError
+from loopwright_tuner.rehearsal import Rehearsal
 from loopwright_tuner.structure import Access, Graph, Profile
-
-
-class Trial:
-    """Steps on a copy of a schedule, so that nothing has changed if they lead nowhere."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.steps = schedule, list[str]()
-
-    @property
-    def graph(self) -> Graph:
-        return Graph([plan.stage for plan in self.schedule.plans.values()], self.schedule.pipeline)
-
-    def apply(self, line: str) -> None:
-        self.schedule = apply_statement(self.schedule, *parse_schedule(line))
-        self.steps.append(line)
-
-    def absorb(self, name: str) -> str:
-        """Gives the last of the pointwise stages that follow a reduction, which takes it over."""
-        while len(readers := (graph := self.graph).readers(graph.profiles[name])) == 1:
-            try:
-                self.apply(f"{readers[0].stage.name}.absorb({name})")
-            except ScheduleError:  # The step knows best what counts as an epilogue.
-                break
-            name = readers[0].stage.name
-        return name
-
-    def online(self, host: str, top: str) -> Graph | None:
-        """The stages as that step would leave them, whatever the length of its blocks. It is not kept."""
-        plan, further = self.schedule.plans[host], Trial(self.schedule)
-        outer, inner = unused_name("outer", plan.names), unused_name("inner", plan.names)
-        try:
-            further.apply(f"{outer}, {inner} = {host}.split({plan.reduction_loops[0].label}, 16)")
-            further.apply(f"{host}.online({top}, {outer})")
-        except ScheduleError:
-            return None
-        return further.graph
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,21 +92,21 @@ def attention_ending_in(schedule: Schedule, name: str) -> Attention | None:
     """`name` is the weighted sum."""
     if name not in schedule.plans or not _follows_exp(schedule, name):
         return None
-    trial = Trial(schedule)
-    host = trial.absorb(name)
-    if (softmax := softmax_in(trial.schedule, trial.schedule.plans[host])) is None:
+    rehearsal = Rehearsal(schedule)
+    host = rehearsal.absorb(name)
+    if (softmax := softmax_in(rehearsal.schedule, rehearsal.schedule.plans[host])) is None:
         return None
-    if (found := _around(trial, softmax)) is None:
+    if (found := _around(rehearsal, softmax)) is None:
         return None
     for product in found.products:
-        if product.name in trial.schedule.plans:
-            trial.absorb(product.name)
-    softmax = softmax_in(trial.schedule, trial.schedule.plans[host])
-    return _around(trial, softmax) if softmax else None
+        if product.name in rehearsal.schedule.plans:
+            rehearsal.absorb(product.name)
+    softmax = softmax_in(rehearsal.schedule, rehearsal.schedule.plans[host])
+    return _around(rehearsal, softmax) if softmax else None
 
 
 def _follows_exp(schedule: Schedule, name: str) -> bool:
-    """A quick test, which spares most sums the trial."""
+    """A quick test, which spares most sums the rehearsal."""
     stage = schedule.plans[name].stage
     terms = [*stage.reduction.terms] if stage.reduction else []
     for plan in reversed(list(schedule.plans.values())):
@@ -154,8 +115,8 @@ def _follows_exp(schedule: Schedule, name: str) -> bool:
     return any(is_op(node, "exp") for node in nodes(terms))
 
 
-def _around(trial: Trial, softmax: Softmax) -> Attention | None:
-    if (graph := trial.online(softmax.host, softmax.top)) is None:
+def _around(rehearsal: Rehearsal, softmax: Softmax) -> Attention | None:
+    if (graph := rehearsal.online(softmax.host, softmax.top)) is None:
         return None
     profile = graph.profiles[softmax.host]
     (key,), axes = profile.lengths, profile.stage.axes
@@ -165,7 +126,7 @@ def _around(trial: Trial, softmax: Softmax) -> Attention | None:
     for query in sorted([axis for axis in axes if axis in softmax.rows], key=lambda axis: -profile.extents[axis]):
         host = Member(profile, query, key)
         found = Attention(
-            tuple(trial.steps), graph, softmax, host, next(iter(columns), None), (*_members(graph, host, softmax),)
+            tuple(rehearsal.steps), graph, softmax, host, next(iter(columns), None), (*_members(graph, host, softmax),)
         )
         if {softmax.top, *softmax.sums, *softmax.weights} <= found.stages and _shares_keys(found):
             return found
