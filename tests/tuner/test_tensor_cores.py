@@ -214,6 +214,21 @@ def test_unusual_attention_is_one_launch_too(source, given, sizes, has_cores):
     assert_kernel_right(simulate(problem, schedule), problem, schedule, sizes)
 
 
+@pytest.mark.parametrize(
+    ("source", "given", "sizes", "has_producer"),
+    [
+        (GROUPED, "DE", {"B": 1, "L": 17, "S": 41, "D": 16, "E": 16}, True),
+        (ATTENTION.replace("range(L)", "range(L) if k >= 5"), "BLD", {"B": 1, "L": 41, "D": 16}, False),
+    ],
+    ids=["open batches of heads", "first keys left out"],
+)
+def test_bulk_copies_are_offered_where_they_can_fill_the_tiles(source, given, sizes, has_producer):
+    problem = problem_of(source, {name: sizes[name] for name in given})
+    schedule = write_sample(problem, "mma producer", 0, H100)
+    assert ('fill="producer"' in schedule) == has_producer
+    assert_kernel_right(simulate(problem, schedule), problem, schedule, sizes)
+
+
 def test_the_search_starts_with_the_forms_that_only_hopper_has():
     search = Search(CASES["matmul_f16"].problem, H100)
     default, *others = [search.propose().schedule for _ in range(4)]

@@ -9,7 +9,7 @@ from typing import Final
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bounds import Iterations
-from loopwright_compiler.ir.expr import Const, Expr, Load, Op, Var
+from loopwright_compiler.ir.expr import ZERO, Const, Expr, Load, Op, Var
 from loopwright_compiler.ir.interval import Interval
 from loopwright_compiler.ir.simplify import simplify
 from loopwright_compiler.ir.walk import nodes, rewriter, substitute
@@ -95,9 +95,14 @@ class Product:
         """Whether a tile of a copied factor is a plain box of its source, which a bulk copy can fetch."""
         loops = (*factor.side, *self.terms)
         moving = [index for index in factor.source.children if not index.variables.isdisjoint(loops)]
-        return (
-            not factor.conditions and len(factor.source.children) <= 5 and len(loops) == 2 and set(moving) == {*loops}
-        )
+        stage = self.profile.stage
+        assert stage.reduction is not None
+        # The hardware puts zeros only past a tensor's ends.
+        tested = [test.variables.intersection(self.profile.extents) for test in stage.reduction.conditions]
+        has_gaps = factor.conditions or any(own <= factor.value.variables and own & {*loops} for own in tested)
+        starts = {span.first for axis, span in zip(stage.axes, stage.domain, strict=True) if axis in factor.side}
+        is_plain = len(factor.source.children) <= 5 and len(loops) == 2 and set(moving) == {*loops}
+        return is_plain and not has_gaps and starts == {ZERO}
 
 
 def narrowing_stages(graph: Graph, profile: Profile) -> list[str] | None:

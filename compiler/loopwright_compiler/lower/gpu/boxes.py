@@ -8,7 +8,7 @@ from typing import Final
 
 from loopwright_compiler.ir import build
 from loopwright_compiler.ir.bulk import LONGEST_SIDE, MOST_DIMENSIONS, ROW_ALIGNMENT, BoxCopy, TensorMap
-from loopwright_compiler.ir.expr import FALSE, Buffer, Const, Expr, Load, Op, Var
+from loopwright_compiler.ir.expr import FALSE, ZERO, Buffer, Const, Expr, Load, Op, Var
 from loopwright_compiler.ir.facts import Facts
 from loopwright_compiler.ir.intrinsic import Intrinsic
 from loopwright_compiler.ir.simplify import simplify
@@ -176,6 +176,10 @@ class Boxes:
                 slack = part.children[0] if build.is_op(part, "nonneg") and not part.from_data else None
                 if slack is not None and any(_is_natural(slack - index) for index in self._indices):
                     continue
+                if slack is not None and any(
+                    times == -1 and _is_below(atom, slack + atom + 1, self._facts) for atom, times in _terms(slack)
+                ):
+                    continue
                 ends = {} if slack is None else {n: slack + index + 1 for n, index in enumerate(self._indices)}
                 dimension = next((n for n, end in ends.items() if end.variables <= sizes), None)
                 if dimension is None:
@@ -196,6 +200,14 @@ class Boxes:
 
 def _terms(index: Expr) -> Sequence[tuple[Expr, int]]:
     return build.linear_parts(index)[0]
+
+
+def _is_below(index: Expr, end: Expr, facts: Facts) -> bool:
+    """Also for the outer part of a fused loop whose inner parts have open lengths."""
+    match index:
+        case Op("floordiv", (whole, inner)) if facts.at_most(ZERO, whole) and facts.at_most(ZERO, inner):
+            return facts.at_most(whole + 1, end * inner) or _is_below(whole, end * inner, facts)
+    return False
 
 
 def _is_natural(index: Expr) -> bool:
