@@ -222,9 +222,9 @@ def test_unusual_attention_is_one_launch_too(source, given, sizes, has_cores):
     ],
     ids=["open batches of heads", "first keys left out"],
 )
-def test_bulk_copies_are_offered_where_they_can_fill_the_tiles(source, given, sizes, has_producer):
+def test_hoppers_forms_are_offered_where_they_can_work(source, given, sizes, has_producer):
     problem = problem_of(source, {name: sizes[name] for name in given})
-    schedule = write_sample(problem, "mma producer", 0, H100)
+    schedule = write_sample(problem, "producer", 0, H100)
     assert ('fill="producer"' in schedule) == has_producer
     assert_kernel_right(simulate(problem, schedule), problem, schedule, sizes)
 

@@ -84,6 +84,8 @@ class Fused:
         heads = replace(_heads(chain, target), is_gathered=any(route.is_gathered for route in self._routes[1:]))
         boxes = 0 if heads.is_deep else sum(route.is_box for route in self._routes[1:])
         forms = core_model.forms(target, boxes=boxes, operands=2)
+        if not chain.scores.starts_at_zero(chain.scores.right):  # No descriptor could point at the first keys' tile.
+            forms = [form for form in forms if not form.is_asynchronous]
         forms = [form for form in forms if fused_model.passes(replace(heads, form=form))]
         self._heads = replace(heads, form=draft.choose(self._host, "cores", forms, 3))
 

@@ -100,9 +100,13 @@ class Product:
         # The hardware puts zeros only past a tensor's ends.
         tested = [test.variables.intersection(self.profile.extents) for test in stage.reduction.conditions]
         has_gaps = factor.conditions or any(own <= factor.value.variables and own & {*loops} for own in tested)
-        starts = {span.first for axis, span in zip(stage.axes, stage.domain, strict=True) if axis in factor.side}
         is_plain = len(factor.source.children) <= 5 and len(loops) == 2 and set(moving) == {*loops}
-        return is_plain and not has_gaps and starts == {ZERO}
+        return is_plain and not has_gaps and self.starts_at_zero(factor)
+
+    def starts_at_zero(self, factor: Factor) -> bool:
+        """Whether the first of a factor's rows or columns is ever needed."""
+        stage = self.profile.stage
+        return all(stage.domain[stage.axes.index(axis)].first is ZERO for axis in factor.side)
 
 
 def narrowing_stages(graph: Graph, profile: Profile) -> list[str] | None:
