@@ -160,6 +160,20 @@ CASES = {
         sizes={"M": 3, "N": 9, "K": 5},
         gpu=True,
     ),
+    **{
+        f"a bulk copy ends at a share of an open size, {terms}": case(
+            "(A: f16[M, K], B: f16[K, N]) -> f32[M, N]",
+            "Y[i, j] = sum(A[i, k] * B[k, j] for k in range(K // 3))",
+            schedule="BS = Y.cache_operand(B, k, j)\nio, ii = Y.split(i, 16)\njo, ji = Y.split(j, 8)\n"
+            'ko, ki = Y.split(k, 16)\nY.reorder(io, jo, ko, ii, ji, ki)\nY.tensorize(ii, "mma_m16n8k16")\n'
+            'BS.compute_at(Y, ko)\nBS.pipeline(2, fill="bulk")',
+            sizes={"M": 3, "N": 16, "K": terms},
+            symbolic=("K",),
+            gpu=True,
+            isa="cuda:sm_90",
+        )
+        for terms in (5, 62)
+    },
     "a guard on a clamped index bounds it": case(
         "(A: f32[5]) -> f32[9]",
         "Y[i] = A[clamp(i - 2, 0, 5) - 1] if clamp(i - 2, 0, 5) >= 1 else 0",

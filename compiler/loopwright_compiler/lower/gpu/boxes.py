@@ -180,12 +180,12 @@ class Boxes:
                     times == -1 and _is_below(atom, slack + atom + 1, self._facts) for atom, times in _terms(slack)
                 ):
                     continue
-                ends = {} if slack is None else {n: slack + index + 1 for n, index in enumerate(self._indices)}
-                dimension = next((n for n, end in ends.items() if end.variables <= sizes), None)
-                if dimension is None:
+                ends = [None if slack is None else _end(index, slack, sizes) for index in self._indices]
+                dimension, end = next(((n, end) for n, end in enumerate(ends) if end is not None), (0, None))
+                if end is None:
                     cause = f"it has zeros elsewhere than past the ends of {self._tensor.name}'s dimensions"
                     raise _refusal(self._plan, cause, "compute it at the root and pipeline a cache_read of that")
-                extents[dimension] = build.minimum(extents[dimension], ends[dimension])
+                extents[dimension] = build.minimum(extents[dimension], end)
         return tuple(extents)
 
     def _check_boxes(self, tensor_map: TensorMap, count: int) -> None:
@@ -208,6 +208,14 @@ def _is_below(index: Expr, end: Expr, facts: Facts) -> bool:
         case Op("floordiv", (whole, inner)) if facts.at_most(ZERO, whole) and facts.at_most(ZERO, inner):
             return facts.at_most(whole + 1, end * inner) or _is_below(whole, end * inner, facts)
     return False
+
+
+def _end(index: Expr, slack: Expr, sizes: frozenset[Var]) -> Expr | None:
+    """The first index at which `slack` is negative, if only sizes decide that. `k < K // 2` comes as a bound on 2k."""
+    for times in 1, *[-times for _, times in _terms(slack) if times < -1]:
+        if (rest := slack + index * times).variables <= sizes:
+            return rest // times + 1
+    return None
 
 
 def _is_natural(index: Expr) -> bool:
