@@ -4,7 +4,6 @@ import inspect
 from pathlib import Path
 
 import loopwright as lw
-from loopwright import torch as lw_torch
 from loopwright_service import create_app
 from tests.client.support import commands
 
@@ -22,6 +21,8 @@ def parameters(name, function):
 
 
 def python():
+    from loopwright import torch as lw_torch  # Only this needs PyTorch.
+
     for module in lw, lw_torch:
         for short in module.__all__:
             name, thing = f"{module.__name__}.{short}", getattr(module, short)

@@ -41,6 +41,7 @@ def assert_right(kernel):
 
 
 def test_the_public_surface_loses_nothing_and_grows_only_on_purpose():
+    pytest.importorskip("torch")
     promised, present = set(PROMISED.read_text().splitlines()), surface()
     assert sorted(promised - present) == []
     assert sorted(present - promised) == [], "make these private, or run `python -m tests.release.surface`"
