@@ -1,7 +1,7 @@
 """What a request leaves unsaid about hardware, filled in from the workers that have registered."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -12,19 +12,20 @@ from loopwright_store import Hardware, Job, Key, Store, Winner
 
 @dataclass(frozen=True, slots=True)
 class Fleet:
-    living: tuple[Hardware, ...]
+    living: Mapping[Hardware, int]
+    """With the most memory that a worker of each kind offers."""
     gone: tuple[Hardware, ...]
     """The one heard from last comes first."""
-    memories: tuple[tuple[Hardware, int], ...] = ()
-    """The bytes that each living worker offers."""
 
     @staticmethod
     def read(store: Store) -> "Fleet":
         workers = sorted(store.workers.all(), key=lambda worker: worker.heartbeat_at, reverse=True)
-        living = dict.fromkeys(worker.hardware for worker in workers if worker.alive)
+        living: dict[Hardware, int] = {}
+        for worker in workers:
+            if worker.alive:
+                living[worker.hardware] = max(living.get(worker.hardware, 0), worker.memory_bytes)
         gone = dict.fromkeys(worker.hardware for worker in workers if not worker.alive)
-        memories = tuple((worker.hardware, worker.memory_bytes) for worker in workers if worker.alive)
-        return Fleet(tuple(living), tuple(gone), memories)
+        return Fleet(living, tuple(gone))
 
     @staticmethod
     def recent(store: Store) -> "Fleet":
@@ -64,7 +65,8 @@ class Fleet:
     def obstacle(self, job: Job) -> str | None:
         """Why a queued job cannot start, however long it waits."""
         key = job.key
-        if job.state != "queued" or any(key.fits(each) and job.memory_bytes <= room for each, room in self.memories):
+        able = (hardware for hardware, memory in self.living.items() if memory >= job.memory_bytes)
+        if job.state != "queued" or any(map(key.fits, able)):
             return None
         wanted = _describe(key.isa, key.threads, " or more")
         if job.memory_bytes:

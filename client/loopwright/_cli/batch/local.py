@@ -95,4 +95,4 @@ def _request(order: Order) -> JobRequest | Fault:
 
 def _shown(jobs: Iterable[StoredJob]) -> list[Job]:
     """None of them waits for a worker."""
-    return [views.job(job, Fleet((), ())).model_dump(mode="json") | {"waiting": None} for job in jobs]
+    return [views.job(job, Fleet({}, ())).model_dump(mode="json") | {"waiting": None} for job in jobs]

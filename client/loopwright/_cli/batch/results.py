@@ -53,6 +53,10 @@ def record(order: Order, job: Job, outcome: Saved | ArtifactError | None) -> dic
     }
 
 
+def summary(jobs: list[dict[str, Any]], *, queued: int, lock: str | None) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "jobs": jobs, "queued": queued, "lock": lock}
+
+
 def check_destination(path: Path, inputs: Sequence[Path]) -> None:
     if path.suffix.lower() not in (".csv", ".json"):
         raise UsageError(f"--summary takes a file that ends in .csv or .json, not {path}")

@@ -44,8 +44,7 @@ def run(request: Request, *, as_json: bool) -> None:
         wanted, faults = orders.read(request.paths, request.flags)
         if faults or request.dry_run:
             _check_here(wanted, faults, request.local)
-            document = {"format_version": results.FORMAT_VERSION, "jobs": list(map(results.planned, wanted))}
-            document |= {"queued": 0, "lock": None}
+            document = results.summary(list(map(results.planned, wanted)), queued=0, lock=None)
             if request.summary:
                 results.check_destination(request.summary, request.paths)
                 results.save(request.summary, document)
@@ -102,8 +101,8 @@ def _see_through(request: Request, venue: Venue, wanted: Sequence[Order], as_jso
     out = None if ending == "away" else request.out
     outcomes = collecting.collect(venue, jobs.values(), out) if out else {}
     records = [results.record(order, jobs[name], outcomes.get(name)) for order, name in zip(wanted, ids, strict=True)]
-    lock = out and str(out / collecting.LOCK_NAME)
-    document = {"format_version": results.FORMAT_VERSION, "jobs": records, "queued": queued, "lock": lock}
+    lock = str(out / collecting.LOCK_NAME) if out else None
+    document = results.summary(records, queued=queued, lock=lock)
     if request.summary:
         results.save(request.summary, document)
     if as_json:

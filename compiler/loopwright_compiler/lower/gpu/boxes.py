@@ -173,20 +173,23 @@ class Boxes:
         extents = list(self._shape)
         for condition in build.conjuncts(self._condition):
             for part in build.conjuncts(simplify(condition, self._facts)):
-                slack = part.children[0] if build.is_op(part, "nonneg") and not part.from_data else None
-                if slack is not None and any(_is_natural(slack - index) for index in self._indices):
-                    continue
-                if slack is not None and any(
-                    times == -1 and _is_below(atom, slack + atom + 1, self._facts) for atom, times in _terms(slack)
-                ):
-                    continue
-                ends = [None if slack is None else _end(index, slack, sizes) for index in self._indices]
-                dimension, end = next(((n, end) for n, end in enumerate(ends) if end is not None), (0, None))
-                if end is None:
-                    cause = f"it has zeros elsewhere than past the ends of {self._tensor.name}'s dimensions"
-                    raise _refusal(self._plan, cause, "compute it at the root and pipeline a cache_read of that")
-                extents[dimension] = build.minimum(extents[dimension], end)
+                for dimension, end in self._ends(part, sizes).items():
+                    extents[dimension] = build.minimum(extents[dimension], end)
         return tuple(extents)
+
+    def _ends(self, condition: Expr, sizes: frozenset[Var]) -> dict[int, Expr]:
+        """The dimension that a condition cuts short, and where. Empty if it holds throughout the tensor."""
+        if build.is_op(condition, "nonneg") and not condition.from_data:
+            slack = condition.children[0]
+            if any(_is_natural(slack - index) for index in self._indices):
+                return {}
+            if any(times == -1 and _is_below(atom, slack + atom + 1, self._facts) for atom, times in _terms(slack)):
+                return {}
+            for dimension, index in enumerate(self._indices):
+                if (end := _end(index, slack, sizes)) is not None:
+                    return {dimension: end}
+        cause = f"it has zeros elsewhere than past the ends of {self._tensor.name}'s dimensions"
+        raise _refusal(self._plan, cause, "compute it at the root and pipeline a cache_read of that")
 
     def _check_boxes(self, tensor_map: TensorMap, count: int) -> None:
         advice = f"lay it out in the order of {self._tensor.name}'s dimensions"
